@@ -26,7 +26,7 @@ type Info struct {
 	NUMANode int     // -1 if unknown
 	BARSize  int     // bytes in BAR0
 	Vectors  int     // MSI-X vectors on offer
-	PageSize int     // the address, IOVA and size of a DMA mapping are multiples of it
+	PageSize int     // the unit in which memory is pinned and mapped
 	Ranges   []Range // usable IOVAs, ascending
 }
 
@@ -49,9 +49,12 @@ type Device interface {
 	// memory in its place.
 	MapBAR(offset, size int) (*Window, error)
 
-	// MapDMA pins memory and lets the device reach it at iova.
+	// MapDMA pins the pages that hold memory and lets the device reach it at iova,
+	// which must lie as far into its page as memory does. Callers do not round
+	// memory out to whole pages: in the Go heap that would point at other objects.
 	MapDMA(iova IOVA, memory []byte, access Access) error
-	// UnmapDMA undoes one MapDMA. When it returns, the device cannot reach that memory.
+	// UnmapDMA undoes one MapDMA, given its iova and len(memory).
+	// When it returns, the device cannot reach that memory.
 	UnmapDMA(iova IOVA, size int) error
 
 	// Interrupts enables the first n MSI-X vectors, once, and returns a non-blocking

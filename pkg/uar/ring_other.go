@@ -1,0 +1,13 @@
+//go:build !(amd64 || arm64)
+
+package uar
+
+import "github.com/mlx5/mlx5/internal/mmio"
+
+func ring(d *Doorbell) {
+	if d.Last != 0 {
+		Publish(d.record, uint32(d.Cursor>>48))
+		mmio.Store64(d.register.Load(), d.Last)
+		d.Last = 0
+	}
+}
