@@ -1,6 +1,9 @@
 package ibsim
 
-import "fmt"
+import (
+	"fmt"
+	"slices"
+)
 
 // Frame is a MAD with its addresses. There is no GRH, SL, P_Key or Q_Key.
 type Frame [madAt + 256]byte
@@ -44,17 +47,17 @@ func (f *Frame) isAdministrationRMPP() bool {
 	return m[offClass] == classAdministration && m[offRMPP+2]&rmppActive != 0
 }
 
-// Send sends frames, but for RMPP acknowledgements to the subnet administrator.
-// Those are meant for a kernel, and OpenSM runs on the simulator without one.
+// Send sends frames, and may change the slice. It leaves out RMPP acknowledgements
+// to the subnet administrator: they are meant for a kernel, and OpenSM runs on the
+// simulator without one.
 func (c *Conn) Send(frames []Frame) error {
-	for i := range frames {
-		f := &frames[i]
-		if f.isAdministrationRMPP() && f.MAD()[offRMPP+1] != rmppData {
-			continue
-		}
-		if _, err := c.data.Write(f[:]); err != nil {
+	frames = slices.DeleteFunc(frames, func(f Frame) bool { return f.isAdministrationRMPP() && f.MAD()[offRMPP+1] != rmppData })
+	for len(frames) > 0 {
+		n, err := send(c.data, frames)
+		if err != nil {
 			return fmt.Errorf("ibsim: %w", err)
 		}
+		frames = frames[n:]
 	}
 	return nil
 }

@@ -2,7 +2,6 @@ package ibsim
 
 import (
 	"cmp"
-	"errors"
 	"net"
 
 	"golang.org/x/sys/unix"
@@ -17,29 +16,4 @@ func connect(c *net.UnixConn, to *net.UnixAddr) error {
 	var failure error
 	err = raw.Control(func(fd uintptr) { failure = unix.Connect(int(fd), &unix.SockaddrUnix{Name: to.Name}) })
 	return cmp.Or(err, failure)
-}
-
-// receive waits for a frame and takes those behind it too.
-func receive(c *net.UnixConn, frames []Frame) (n int, err error) {
-	raw, err := c.SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	var failure error
-	err = raw.Read(func(fd uintptr) bool {
-		for n < len(frames) {
-			size, err := unix.Read(int(fd), frames[n][:])
-			switch {
-			case errors.Is(err, unix.EAGAIN):
-				return n > 0
-			case err != nil:
-				failure = err
-				return true
-			case size == len(frames[n]):
-				n++
-			}
-		}
-		return true
-	})
-	return n, cmp.Or(err, failure)
 }

@@ -9,3 +9,4 @@ import (
 
 func connect(*net.UnixConn, *net.UnixAddr) error  { return errors.ErrUnsupported }
 func receive(*net.UnixConn, []Frame) (int, error) { return 0, errors.ErrUnsupported }
+func send(*net.UnixConn, []Frame) (int, error)    { return 0, errors.ErrUnsupported }
