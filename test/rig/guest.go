@@ -1,0 +1,202 @@
+//go:build linux
+
+package rig
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+	"net/rpc"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+)
+
+// Config describes a guest. The zero Config has one CPU, 1 GiB and no device.
+type Config struct {
+	Name  string // in messages; "guest" if empty
+	IOMMU bool
+
+	// Cards are device names such as "emu:cx4lx", each served by its own [Emulator].
+	// Sockets are more cards, served by the caller. See [CardAddress].
+	Cards, Sockets []string
+	// NICs are virtio-net devices. After "modprobe virtio_net" they are ethN, in order.
+	NICs []*NIC
+
+	CPUs, MemoryMiB int
+	Kernel          string        // more kernel arguments
+	QEMU            []string      // more QEMU arguments
+	Limit           time.Duration // DefaultLimit if zero
+}
+
+// CardAddress returns the PCI address of a guest's nth card, from 0. Each is alone in its IOMMU group.
+func CardAddress(n int) string { return fmt.Sprintf("0000:%02x:00.0", n+1) }
+
+// Guest is a running virtual machine.
+type Guest struct {
+	*Machine
+	console string
+}
+
+// Emulator starts "hcactl emu" for a device name and returns its socket. The test
+// fails unless the emulator ends well, as it does not after a violation of its rules.
+func Emulator(t testing.TB, device string, flags ...string) (socket string) {
+	t.Helper()
+	host := Host(t)
+	socket = filepath.Join(host.Dir, "card")
+	p := host.Start(t, "exec "+Quote(append([]string{Build(t, "cmd/hcactl"), "emu", "--socket", socket, "--device", device}, flags...)...))
+	t.Cleanup(func() {
+		p.Signal(syscall.SIGINT)
+		p.Wait(t)
+	})
+	p.awaitFile(t, socket)
+	return socket
+}
+
+func (p *Process) awaitFile(t testing.TB, path string) {
+	t.Helper()
+	for _, err := os.Stat(path); err != nil; _, err = os.Stat(path) {
+		select {
+		case <-p.ended:
+			t.Fatalf("ended at once: %s", p.script)
+		case <-time.After(10 * time.Millisecond):
+			if time.Now().After(p.machine.deadline) {
+				t.Fatalf("out of time waiting for %s", path)
+			}
+		}
+	}
+}
+
+// Quote joins words into a shell command that passes each one on unchanged.
+func Quote(words ...string) string {
+	quoted := make([]string, len(words))
+	for i, word := range words {
+		if quoted[i] = word; !plainWord.MatchString(word) {
+			quoted[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+		}
+	}
+	return strings.Join(quoted, " ")
+}
+
+var (
+	plainWord = regexp.MustCompile(`^[\w./:,=+-]+$`)
+	complaint = regexp.MustCompile(`WARNING: |BUG: |Oops: |Kernel panic|general protection fault`)
+)
+
+// Boot starts a guest and waits until it can run scripts, which takes a few seconds.
+// A warning or an oops from its kernel fails the test.
+func Boot(t testing.TB, config Config) *Guest {
+	t.Helper()
+	Need(t, "busybox-static", "cpio", "kmod", "xz-utils", "debian-archive-keyring", "iproute2", "pciutils")
+	qemu, kernel := Cached(t, "qemu", recipe("qemu")), Cached(t, "kernel", recipe("kernel"))
+	Build(t, "test/rig/guestagent")
+	var sockets []string
+	for _, device := range config.Cards {
+		sockets = append(sockets, Emulator(t, device))
+	}
+	config.Sockets = append(sockets, config.Sockets...)
+
+	host, dir := Host(t), TempDir(t)
+	host.deadline = time.Now().Add(cmp.Or(config.Limit, DefaultLimit))
+	g := &Guest{&Machine{Dir: dir, name: cmp.Or(config.Name, "guest"), deadline: host.deadline}, filepath.Join(host.Dir, "console")}
+	script := fmt.Sprintf("bin=%s dir=%s\n%s", Quote(binDir(t)), Quote(dir), recipe("init"))
+	check(t, os.WriteFile(filepath.Join(dir, "init"), []byte(script), 0o644))
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: filepath.Join(host.Dir, "agent")})
+	check(t, err)
+	defer listener.Close()
+
+	process := host.Start(t, "exec "+Quote(config.command(qemu, kernel, binDir(t), dir)...))
+	t.Cleanup(func() { g.inspect(t, qemu, kernel) })
+	go func() {
+		<-process.ended
+		listener.Close()
+	}()
+	check(t, listener.SetDeadline(g.deadline))
+	conn, err := listener.Accept()
+	if err == nil {
+		check(t, conn.SetReadDeadline(g.deadline))
+		_, err = conn.Read(make([]byte, 1)) // the agent's greeting
+	}
+	if err != nil {
+		t.Fatalf("the %s did not boot: %v", g.name, err)
+	}
+	check(t, conn.SetReadDeadline(time.Time{}))
+	g.agent = rpc.NewClient(conn)
+	return g
+}
+
+// command returns QEMU's command line. It starts in the folder for its console and agent socket.
+func (c Config) command(qemu, kernel, bin, share string) []string {
+	libraries := qemu + "/usr/lib/x86_64-linux-gnu"
+	memory := cmp.Or(c.MemoryMiB, 1024)
+	// no_timer_check and the watchdog settings keep a starved host from looking like a broken guest.
+	arguments := "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off no_timer_check nowatchdog " +
+		"rcupdate.rcu_cpu_stall_suppress=1 cryptomgr.notests init_on_alloc=0 intel_iommu=on iommu.strict=1 " + c.Kernel
+	command := []string{
+		"env", "QEMU_MODULE_DIR=" + libraries + "/qemu", libraries + "/ld-linux-x86-64.so.2", "--library-path", libraries,
+		qemu + "/usr/bin/qemu-system-x86_64", "-L", qemu + "/usr/share/qemu", "-L", qemu + "/usr/share/seabios",
+		"-kernel", kernel + "/vmlinuz", "-initrd", kernel + "/initramfs", "-append", arguments,
+	}
+	add := func(format string, values ...any) {
+		command = append(command, strings.Fields(fmt.Sprintf(format, values...))...)
+	}
+	add("-accel tcg -cpu max -smp %d -m %dM -machine q35,memory-backend=ram", cmp.Or(c.CPUs, 1), memory)
+	add("-object memory-backend-memfd,id=ram,size=%dM,share=on", memory) // cards do DMA through this file
+	add("-nodefaults -nic none -display none -no-reboot -serial file:console")
+	if c.IOMMU {
+		add("-device intel-iommu,intremap=on,caching-mode=on") // VFIO needs the first, vfio-user the second
+	}
+	for n, socket := range c.Sockets {
+		add("-device pcie-root-port,id=port%d,chassis=%d", n, n+1)
+		add("-device %s", CardDevice(socket, fmt.Sprint("port", n)))
+	}
+	for n, nic := range c.NICs {
+		add("-device virtio-net-pci,netdev=net%d,romfile=,mac=%s", n, nic.MAC)
+		add("-netdev dgram,id=net%d,local.type=unix,local.path=%s,remote.type=unix,remote.path=%s", n, nic.guestSocket, nic.relaySocket)
+	}
+	add("-chardev socket,id=agent,path=agent -device virtio-serial-pci,max_ports=2 -device virtserialport,chardev=agent")
+	for _, s := range [][3]string{{"share", share, "off"}, {"usr", "/usr", "on"}, {"modules", kernel + "/lib/modules", "on"}, {"bin", bin, "on"}} {
+		command = append(command, "-virtfs", fmt.Sprintf("local,mount_tag=%s,path=%s,readonly=%s,security_model=none,multidevs=remap", s[0], s[1], s[2]))
+	}
+	return append(command, c.QEMU...)
+}
+
+// CardDevice returns the value of QEMU's -device for a card on a bus, for use in [Config.QEMU].
+func CardDevice(socket, bus string) string {
+	return fmt.Sprintf(`{"driver":"vfio-user-pci","bus":%q,"addr":"0.0","multifunction":true,"x-msg-timeout":60000,`+
+		`"socket":{"type":"unix","path":%q}}`, bus, socket)
+}
+
+// Console returns the kernel's warnings and errors so far. Run "dmesg" for the rest.
+func (g *Guest) Console() string {
+	text, _ := os.ReadFile(g.console) // missing if QEMU never started
+	return string(text)
+}
+
+func (g *Guest) inspect(t testing.TB, qemu, kernel string) {
+	t.Helper()
+	if found := complaint.FindString(g.Console()); found != "" {
+		t.Errorf("the %s's kernel reported %q", g.name, found)
+	}
+	if t.Failed() {
+		version := func(dir string) string {
+			text, _ := os.ReadFile(dir + "/version")
+			return strings.TrimSpace(string(text))
+		}
+		t.Logf("console of the %s (Linux %s, QEMU %s):\n%s", g.name, version(kernel), version(qemu), tail(g.Console()))
+	}
+}
+
+// BindVFIO hands a function in the guest to vfio-pci.
+func (g *Guest) BindVFIO(t testing.TB, address string) {
+	t.Helper()
+	g.Run(t, `modprobe -a vfio_pci vfio_iommu_type1
+		cd /sys/bus/pci/devices/`+address+`
+		echo vfio-pci >driver_override
+		[ ! -e driver ] || echo `+address+` >driver/unbind
+		echo `+address+` >/sys/bus/pci/drivers_probe`)
+}

@@ -1,0 +1,217 @@
+//go:build linux
+
+package rig
+
+import (
+	"fmt"
+	"net"
+	"net/rpc"
+	"os"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/mlx5/mlx5/test/rig/agent"
+)
+
+// DefaultLimit is how long a machine may be in use. It only has to end a hang, so it
+// leaves room for a host that is many times slower than usual.
+const DefaultLimit = 5 * time.Minute
+
+var verbose = os.Getenv("RIG_VERBOSE") != ""
+
+// Machine runs shell scripts: it is the host or a guest. The shell is dash with -e,
+// and a script's output is its standard output and standard error together.
+type Machine struct {
+	// Dir is where scripts start. The test can read and write it under the same path.
+	Dir string
+
+	name        string
+	environment []string
+	deadline    time.Time
+	agent       *rpc.Client
+}
+
+// Host returns the machine that the test itself runs on.
+func Host(t testing.TB) *Machine {
+	t.Helper()
+	near, far := net.Pipe()
+	go agent.Serve(far)
+	t.Cleanup(func() { near.Close() })
+	environment := []string{"PATH=" + binDir(t) + ":" + os.Getenv("PATH") + ":/usr/sbin"}
+	return &Machine{TempDir(t), "host", environment, time.Now().Add(DefaultLimit), rpc.NewClient(near)}
+}
+
+// call gives up shortly after the deadline, when only clean-up is left to do.
+func (m *Machine) call(method string, argument, result any) error {
+	select {
+	case call := <-m.agent.Go("Agent."+method, argument, result, nil).Done:
+		return call.Error
+	case <-time.After(max(time.Until(m.deadline), 5*time.Second)):
+		return fmt.Errorf("the %s does not answer", m.name)
+	}
+}
+
+// Run runs a script and returns its output. Failure ends the test.
+func (m *Machine) Run(t testing.TB, script string) string {
+	t.Helper()
+	return m.Start(t, script).Wait(t)
+}
+
+// Try runs a script and returns its output and exit status.
+func (m *Machine) Try(t testing.TB, script string) (output string, status int) {
+	t.Helper()
+	return m.Start(t, script).Result(t)
+}
+
+// Fail runs a script that must fail, and returns its output.
+func (m *Machine) Fail(t testing.TB, script string) string {
+	t.Helper()
+	output, status := m.Try(t, script)
+	if status == 0 {
+		t.Fatalf("%s: succeeded, but should have failed: %s", m.name, script)
+	}
+	return output
+}
+
+// Until repeats a command until it succeeds.
+func (m *Machine) Until(t testing.TB, command string) {
+	t.Helper()
+	m.Run(t, "until "+command+"; do sleep 0.1; done")
+}
+
+// AwaitPort waits until something listens on a TCP port, without connecting to it.
+func (m *Machine) AwaitPort(t testing.TB, port int) {
+	t.Helper()
+	m.Until(t, fmt.Sprintf("grep -qsE ':%04X 0+:0000 0A' /proc/net/tcp /proc/net/tcp6", port))
+}
+
+// Process is a running script.
+type Process struct {
+	machine *Machine
+	handle  agent.Handle
+	script  string
+	changed chan struct{}
+	ended   chan struct{}
+	status  int   // valid once ended
+	lost    error // likewise
+
+	mu     sync.Mutex
+	output strings.Builder
+}
+
+// Start starts a script, which is killed if it outlives the test.
+func (m *Machine) Start(t testing.TB, script string) *Process {
+	t.Helper()
+	p := &Process{machine: m, script: script, changed: make(chan struct{}, 1), ended: make(chan struct{})}
+	if err := m.call("Start", agent.Script{Text: script, Dir: m.Dir, Environment: m.environment}, &p.handle); err != nil {
+		t.Fatalf("%s: cannot start %s: %v", m.name, script, err)
+	}
+	p.echo("$ " + script + "\n")
+	go p.follow()
+	transcriptOf(t).add(p)
+	t.Cleanup(func() {
+		select {
+		case <-p.ended:
+		default:
+			p.Signal(syscall.SIGKILL)
+			select {
+			case <-p.ended:
+			case <-time.After(10 * time.Second): // stuck in the guest's kernel
+			}
+		}
+	})
+	return p
+}
+
+func (p *Process) echo(text string) {
+	if verbose {
+		for line := range strings.Lines(text) {
+			fmt.Printf("%s %s %d| %s\n", time.Now().Format("04:05.0"), p.machine.name, p.handle, strings.TrimSuffix(line, "\n"))
+		}
+	}
+}
+
+func (p *Process) follow() {
+	defer close(p.ended)
+	for {
+		var news agent.News
+		p.lost = p.machine.agent.Call("Agent.Poll", p.handle, &news)
+		p.echo(string(news.Output))
+		p.mu.Lock()
+		p.output.Write(news.Output)
+		p.mu.Unlock()
+		if p.status = news.Status; news.Ended || p.lost != nil {
+			return
+		}
+		select {
+		case p.changed <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// Output returns what the script has printed so far.
+func (p *Process) Output() string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.output.String()
+}
+
+// Signal sends a signal to the script and its children.
+func (p *Process) Signal(signal syscall.Signal) {
+	_ = p.machine.call("Kill", agent.Signal{Process: p.handle, Signal: signal}, new(bool)) // Result reports a lost machine
+}
+
+// Await waits until the script has printed text, and returns its output so far.
+func (p *Process) Await(t testing.TB, text string) string {
+	t.Helper()
+	for !strings.Contains(p.Output(), text) {
+		select {
+		case <-p.changed:
+		case <-p.ended:
+			if !strings.Contains(p.Output(), text) {
+				t.Fatalf("%s: ended without printing %q: %s", p.machine.name, text, p.script)
+			}
+		case <-time.After(time.Until(p.machine.deadline)):
+			t.Fatalf("%s: out of time waiting for %q from: %s", p.machine.name, text, p.script)
+		}
+	}
+	return p.Output()
+}
+
+// Result waits for the script to end, and returns its output and exit status.
+func (p *Process) Result(t testing.TB) (output string, status int) {
+	t.Helper()
+	select {
+	case <-p.ended:
+	case <-time.After(max(time.Until(p.machine.deadline), time.Second)):
+		t.Fatalf("%s: out of time waiting for: %s", p.machine.name, p.script)
+	}
+	if p.lost != nil {
+		t.Fatalf("%s: stopped (%v) during: %s", p.machine.name, p.lost, p.script)
+	}
+	return p.Output(), p.status
+}
+
+// Wait waits for the script to succeed, and returns its output.
+func (p *Process) Wait(t testing.TB) string {
+	t.Helper()
+	output, status := p.Result(t)
+	if status != 0 {
+		t.Fatalf("%s: exit status %d from: %s", p.machine.name, status, p.script)
+	}
+	return output
+}
+
+// Contains fails the test unless text holds each of the parts.
+func Contains(t testing.TB, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Errorf("%q is missing from:\n%s", part, tail(text))
+		}
+	}
+}
