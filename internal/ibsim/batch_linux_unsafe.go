@@ -15,7 +15,7 @@ const batchSize = 32
 // mmsghdr is the kernel's struct of that name.
 type mmsghdr struct {
 	header unix.Msghdr
-	length uint32
+	_      uint32 // the length, which is always that of a frame
 }
 
 // send waits for room for at least one frame, and returns how many it sent.

@@ -1,6 +1,9 @@
 package mad
 
-import "fmt"
+import (
+	"cmp"
+	"fmt"
+)
 
 // The RMPP header follows the common one (struct ib_rmpp_hdr in Linux's ib_mad.h).
 const (
@@ -73,13 +76,14 @@ func (s rmppStatus) fault() error {
 	return fmt.Errorf("%w: %s", ErrMalformed, rmppStatusText[s])
 }
 
-// byPeer is the error of a transfer that the peer ended.
-func (s rmppStatus) byPeer() error {
-	if text, known := rmppStatusText[s]; known {
-		return fmt.Errorf("%w by the peer: %s", ErrAborted, text)
-	}
-	return fmt.Errorf("%w by the peer with status %d", ErrAborted, s)
+// abortError is a transfer that the peer ended.
+type abortError rmppStatus
+
+func (e abortError) Error() string {
+	return fmt.Sprintf("%v by the peer: %s", ErrAborted, cmp.Or(rmppStatusText[rmppStatus(e)], fmt.Sprint("status ", uint8(e))))
 }
+
+func (abortError) Unwrap() error { return ErrAborted }
 
 type rmppHeader struct {
 	version, kind, flags uint8
@@ -166,7 +170,7 @@ func (a *Agent) transferControl(d *Datagram) {
 	case h.kind == rmppAck: // a repeat, or the one that turns a two-sided transfer round
 	case key.response:
 		if c := a.callFor(d); c != nil {
-			a.finish(c, h.status.byPeer())
+			a.finish(c, abortError(h.status))
 		}
 	default:
 		delete(a.inbound, key)

@@ -106,7 +106,7 @@ func (a *Agent) sendSegments(ctx context.Context, headers *Datagram, data []byte
 		select {
 		case h := <-control:
 			if h.kind == rmppStop || h.kind == rmppAbort {
-				return h.status.byPeer()
+				return abortError(h.status)
 			}
 			if progress, fault := t.acknowledge(h); fault != 0 {
 				return abort(fault, fault.fault())

@@ -3,6 +3,7 @@ package mad
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -187,15 +188,16 @@ func (s *sweep) wakeAt(t time.Time) {
 // conclude acts on a call that the receiver has handed back.
 func (s *sweep) conclude(ctx context.Context, k *call) {
 	status := k.reply.Status
+	again := k.err == nil && status&StatusBusy != 0 || errors.Is(k.err, abortError(rmppTooManyRetries))
 	switch {
+	case again && k.attempts < s.options.Attempts:
+		k.busy, k.answered, k.segments, s.now = true, false, nil, time.Now()
+		s.wait(k)
 	case k.err != nil:
 		s.fail(k, k.err)
 	case status == 0:
 		s.done(k, &k.reply, nil)
 		s.release(k)
-	case status&StatusBusy != 0 && k.attempts < s.options.Attempts:
-		k.busy, k.answered, k.segments, s.now = true, false, nil, time.Now()
-		s.wait(k)
 	case status&StatusRedirect != 0 && k.redirects < maxRedirects && !k.request.Class.IsSubnetManagement():
 		var to ClassPortInfo
 		if err := Unmarshal(k.reply.Data, &to); err != nil {
@@ -239,7 +241,7 @@ func (s *sweep) retry(ctx context.Context, k *call) {
 		if have := acknowledgement.MAD.rmpp().segment; have > k.segmentsSeen {
 			k.segmentsSeen, k.stalls = have, 0
 		}
-		if k.stalls++; k.stalls <= maxStalls {
+		if k.stalls++; k.stalls <= maxStalls || k.segmented && k.stalls <= s.options.Attempts {
 			s.outbox = append(s.outbox, acknowledgement)
 			s.wait(k)
 			return

@@ -291,7 +291,7 @@ func (d *discovery) result() (*Fabric, error) {
 		d.Problems = append(d.Problems, Problem{f.route(), err})
 	}
 	if d.Origin == nil {
-		return nil, fmt.Errorf("fabric: the local node: %w", d.Problems[0])
+		return nil, fmt.Errorf("fabric: the local node: %w", d.Problems[0].Err)
 	}
 	order := [...]int{mad.NodeSwitch: 0, mad.NodeCA: 1, mad.NodeRouter: 2}
 	compareNodes := func(a, b *Node) int { return cmp.Or(order[a.Type]-order[b.Type], cmp.Compare(a.GUID, b.GUID)) }

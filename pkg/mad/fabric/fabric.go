@@ -56,8 +56,7 @@ type Problem struct {
 	Err   error
 }
 
-func (p Problem) Error() string { return p.Err.Error() }
-func (p Problem) Unwrap() error { return p.Err }
+func (p Problem) String() string { return p.Err.Error() }
 
 // Peer returns the port at the other end of the cable, or nil.
 func (p *Port) Peer() *Port {

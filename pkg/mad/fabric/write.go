@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"strconv"
 	"strings"
 
 	"github.com/mlx5/mlx5/pkg/mad"
@@ -65,20 +66,33 @@ func writeNode(w io.Writer, n *Node, id, description string) {
 	fmt.Fprintln(w)
 }
 
-func writePort(w io.Writer, p *Port, peerID, peerDescription string) {
+// writePort does without package fmt, which took a tenth of a large discovery's time.
+func writePort(w *bufio.Writer, p *Port, peerID, peerDescription string) {
 	peer := p.Peer()
-	var ownGUID, ownLID, peerGUID string
-	if !peer.Node.isSwitch() {
-		peerGUID = fmt.Sprintf("(%x) ", uint64(peer.GUID))
+	line := w.AvailableBuffer()
+	add := func(before string, number uint64, base int, after string) {
+		line = append(strconv.AppendUint(append(line, before...), number, base), after...)
 	}
+	add("[", uint64(p.Number), 10, "]")
+	gap := "("
 	if !p.Node.isSwitch() {
-		ownGUID, ownLID = fmt.Sprintf("(%x) ", uint64(p.GUID)), fmt.Sprintf("lid %d lmc %d ", p.LID, p.LMC)
-		if peerGUID != "" {
-			peerGUID = " " + peerGUID
-		}
+		add("(", uint64(p.GUID), 16, ") ")
+		gap = " ("
 	}
-	fmt.Fprintf(w, "[%d]%s\t%s[%d]%s\t\t# %s%s lid %d %v%v\n",
-		p.Number, ownGUID, peerID, peer.Number, peerGUID, ownLID, peerDescription, uint16(peer.LID), p.Link.Width, p.Link.Speed)
+	line = append(append(line, '\t'), peerID...)
+	add("[", uint64(peer.Number), 10, "]")
+	if !peer.Node.isSwitch() {
+		add(gap, uint64(peer.GUID), 16, ") ")
+	}
+	line = append(line, "\t\t# "...)
+	if !p.Node.isSwitch() {
+		add("lid ", uint64(p.LID), 10, " ")
+		add("lmc ", uint64(p.LMC), 10, " ")
+	}
+	line = append(line, peerDescription...)
+	add(" lid ", uint64(peer.LID), 10, " ")
+	line = append(append(line, p.Link.Width.String()...), p.Link.Speed.String()...)
+	_, _ = w.Write(append(line, '\n')) // Flush reports errors
 }
 
 // Document is the JSON form of a fabric.
@@ -115,7 +129,7 @@ func (p *Port) MarshalJSON() ([]byte, error) {
 
 // MarshalJSON gives the route and the error's text.
 func (p Problem) MarshalJSON() ([]byte, error) {
-	return json.Marshal(map[string]string{"route": p.Route.String(), "error": p.Error()})
+	return json.Marshal(map[string]string{"route": p.Route.String(), "error": p.String()})
 }
 
 // Document returns the fabric in a form without cycles, for package json.
