@@ -3,7 +3,1992 @@
 package prm
 
 // Enumerators.
-const ()
+const (
+	AccessRegisterInOpModWrite              = 0x0        // MLX5_ACCESS_REGISTER_IN_OP_MOD_WRITE
+	CapAtomic                               = 0x3        // MLX5_CAP_ATOMIC
+	CapEswitch                              = 0x9        // MLX5_CAP_ESWITCH
+	CapEswitchFlowTable                     = 0x8        // MLX5_CAP_ESWITCH_FLOW_TABLE
+	CapEthernetOffloads                     = 0x1        // MLX5_CAP_ETHERNET_OFFLOADS
+	CapFlowTable                            = 0x7        // MLX5_CAP_FLOW_TABLE
+	CapGeneral                              = 0x0        // MLX5_CAP_GENERAL
+	CapRoCE                                 = 0x4        // MLX5_CAP_ROCE
+	CmdOp2errQP                             = 0x507      // MLX5_CMD_OP_2ERR_QP
+	CmdOp2rstQP                             = 0x50a      // MLX5_CMD_OP_2RST_QP
+	CmdOpAccessReg                          = 0x805      // MLX5_CMD_OP_ACCESS_REG
+	CmdOpAllocPD                            = 0x800      // MLX5_CMD_OP_ALLOC_PD
+	CmdOpAllocQCounter                      = 0x771      // MLX5_CMD_OP_ALLOC_Q_COUNTER
+	CmdOpAllocUAR                           = 0x802      // MLX5_CMD_OP_ALLOC_UAR
+	CmdOpCreateCQ                           = 0x400      // MLX5_CMD_OP_CREATE_CQ
+	CmdOpCreateEQ                           = 0x301      // MLX5_CMD_OP_CREATE_EQ
+	CmdOpCreateMkey                         = 0x200      // MLX5_CMD_OP_CREATE_MKEY
+	CmdOpCreateQP                           = 0x500      // MLX5_CMD_OP_CREATE_QP
+	CmdOpCreateRMP                          = 0x90c      // MLX5_CMD_OP_CREATE_RMP
+	CmdOpDeallocPD                          = 0x801      // MLX5_CMD_OP_DEALLOC_PD
+	CmdOpDeallocQCounter                    = 0x772      // MLX5_CMD_OP_DEALLOC_Q_COUNTER
+	CmdOpDeallocUAR                         = 0x803      // MLX5_CMD_OP_DEALLOC_UAR
+	CmdOpDeleteL2TableEntry                 = 0x82b      // MLX5_CMD_OP_DELETE_L2_TABLE_ENTRY
+	CmdOpDestroyCQ                          = 0x401      // MLX5_CMD_OP_DESTROY_CQ
+	CmdOpDestroyEQ                          = 0x302      // MLX5_CMD_OP_DESTROY_EQ
+	CmdOpDestroyMkey                        = 0x202      // MLX5_CMD_OP_DESTROY_MKEY
+	CmdOpDestroyQP                          = 0x501      // MLX5_CMD_OP_DESTROY_QP
+	CmdOpDestroyRMP                         = 0x90e      // MLX5_CMD_OP_DESTROY_RMP
+	CmdOpDisableHCA                         = 0x105      // MLX5_CMD_OP_DISABLE_HCA
+	CmdOpEnableHCA                          = 0x104      // MLX5_CMD_OP_ENABLE_HCA
+	CmdOpInit2initQP                        = 0x50e      // MLX5_CMD_OP_INIT2INIT_QP
+	CmdOpInit2rtrQP                         = 0x503      // MLX5_CMD_OP_INIT2RTR_QP
+	CmdOpInitHCA                            = 0x102      // MLX5_CMD_OP_INIT_HCA
+	CmdOpManagePages                        = 0x108      // MLX5_CMD_OP_MANAGE_PAGES
+	CmdOpModifyCQ                           = 0x403      // MLX5_CMD_OP_MODIFY_CQ
+	CmdOpModifyNICVportContext              = 0x755      // MLX5_CMD_OP_MODIFY_NIC_VPORT_CONTEXT
+	CmdOpModifyRMP                          = 0x90d      // MLX5_CMD_OP_MODIFY_RMP
+	CmdOpNop                                = 0x80d      // MLX5_CMD_OP_NOP
+	CmdOpQueryAdapter                       = 0x101      // MLX5_CMD_OP_QUERY_ADAPTER
+	CmdOpQueryCQ                            = 0x402      // MLX5_CMD_OP_QUERY_CQ
+	CmdOpQueryHCACap                        = 0x100      // MLX5_CMD_OP_QUERY_HCA_CAP
+	CmdOpQueryISSI                          = 0x10a      // MLX5_CMD_OP_QUERY_ISSI
+	CmdOpQueryNICVportContext               = 0x754      // MLX5_CMD_OP_QUERY_NIC_VPORT_CONTEXT
+	CmdOpQueryPages                         = 0x107      // MLX5_CMD_OP_QUERY_PAGES
+	CmdOpQueryQP                            = 0x50b      // MLX5_CMD_OP_QUERY_QP
+	CmdOpQueryQCounter                      = 0x773      // MLX5_CMD_OP_QUERY_Q_COUNTER
+	CmdOpQueryRMP                           = 0x90f      // MLX5_CMD_OP_QUERY_RMP
+	CmdOpQueryRoCEAddress                   = 0x760      // MLX5_CMD_OP_QUERY_ROCE_ADDRESS
+	CmdOpQuerySpecialContexts               = 0x203      // MLX5_CMD_OP_QUERY_SPECIAL_CONTEXTS
+	CmdOpQueryVportCounter                  = 0x770      // MLX5_CMD_OP_QUERY_VPORT_COUNTER
+	CmdOpQueryVportState                    = 0x750      // MLX5_CMD_OP_QUERY_VPORT_STATE
+	CmdOpRst2initQP                         = 0x502      // MLX5_CMD_OP_RST2INIT_QP
+	CmdOpRtr2rtsQP                          = 0x504      // MLX5_CMD_OP_RTR2RTS_QP
+	CmdOpRts2rtsQP                          = 0x505      // MLX5_CMD_OP_RTS2RTS_QP
+	CmdOpSetDriverVersion                   = 0x10d      // MLX5_CMD_OP_SET_DRIVER_VERSION
+	CmdOpSetHCACap                          = 0x109      // MLX5_CMD_OP_SET_HCA_CAP
+	CmdOpSetISSI                            = 0x10b      // MLX5_CMD_OP_SET_ISSI
+	CmdOpSetL2TableEntry                    = 0x829      // MLX5_CMD_OP_SET_L2_TABLE_ENTRY
+	CmdOpSetRoCEAddress                     = 0x761      // MLX5_CMD_OP_SET_ROCE_ADDRESS
+	CmdOpTeardownHCA                        = 0x103      // MLX5_CMD_OP_TEARDOWN_HCA
+	CmdStatBadInpLenErr                     = 0x50       // MLX5_CMD_STAT_BAD_INP_LEN_ERR
+	CmdStatBadOpErr                         = 0x2        // MLX5_CMD_STAT_BAD_OP_ERR
+	CmdStatBadOutpLenErr                    = 0x51       // MLX5_CMD_STAT_BAD_OUTP_LEN_ERR
+	CmdStatBadParamErr                      = 0x3        // MLX5_CMD_STAT_BAD_PARAM_ERR
+	CmdStatBadQPStateErr                    = 0x10       // MLX5_CMD_STAT_BAD_QP_STATE_ERR
+	CmdStatBadResErr                        = 0x5        // MLX5_CMD_STAT_BAD_RES_ERR
+	CmdStatBadResStateErr                   = 0x9        // MLX5_CMD_STAT_BAD_RES_STATE_ERR
+	CmdStatBadSysStateErr                   = 0x4        // MLX5_CMD_STAT_BAD_SYS_STATE_ERR
+	CmdStatLimErr                           = 0x8        // MLX5_CMD_STAT_LIM_ERR
+	CmdStatNoResErr                         = 0xf        // MLX5_CMD_STAT_NO_RES_ERR
+	CmdStatResBusy                          = 0x6        // MLX5_CMD_STAT_RES_BUSY
+	CQEReq                                  = 0x0        // MLX5_CQE_REQ
+	CQEReqErr                               = 0xd        // MLX5_CQE_REQ_ERR
+	CQERespErr                              = 0xe        // MLX5_CQE_RESP_ERR
+	CQERespSend                             = 0x2        // MLX5_CQE_RESP_SEND
+	CQERespSendImm                          = 0x3        // MLX5_CQE_RESP_SEND_IMM
+	CQERespSendInv                          = 0x4        // MLX5_CQE_RESP_SEND_INV
+	CQERespWrImm                            = 0x1        // MLX5_CQE_RESP_WR_IMM
+	CQERoCEL3HeaderTypeIpv4                 = 0x2        // MLX5_CQE_ROCE_L3_HEADER_TYPE_IPV4
+	CQERoCEL3HeaderTypeIpv6                 = 0x1        // MLX5_CQE_ROCE_L3_HEADER_TYPE_IPV6
+	CQESyndromeBadRespErr                   = 0x10       // MLX5_CQE_SYNDROME_BAD_RESP_ERR
+	CQESyndromeLocalLengthErr               = 0x1        // MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR
+	CQESyndromeLocalProtErr                 = 0x4        // MLX5_CQE_SYNDROME_LOCAL_PROT_ERR
+	CQESyndromeLocalQPOpErr                 = 0x2        // MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR
+	CQESyndromeMwBindErr                    = 0x6        // MLX5_CQE_SYNDROME_MW_BIND_ERR
+	CQESyndromeRemoteAccessErr              = 0x13       // MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR
+	CQESyndromeRemoteInvalReqErr            = 0x12       // MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR
+	CQESyndromeRemoteOpErr                  = 0x14       // MLX5_CQE_SYNDROME_REMOTE_OP_ERR
+	CQESyndromeRNRRetryExcErr               = 0x16       // MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR
+	CQESyndromeTransportRetryExcErr         = 0x15       // MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR
+	CQESyndromeWrFlushErr                   = 0x5        // MLX5_CQE_SYNDROME_WR_FLUSH_ERR
+	CQErrorSyndromeCQAccessViolationError   = 0x2        // MLX5_CQ_ERROR_SYNDROME_CQ_ACCESS_VIOLATION_ERROR
+	CQErrorSyndromeCQOverrun                = 0x1        // MLX5_CQ_ERROR_SYNDROME_CQ_OVERRUN
+	EthernetExtendedCountersGroup           = 0x5        // MLX5_ETHERNET_EXTENDED_COUNTERS_GROUP
+	EventQueueTypeQP                        = 0x0        // MLX5_EVENT_QUEUE_TYPE_QP
+	EventTypeCmd                            = 0xa        // MLX5_EVENT_TYPE_CMD
+	EventTypeComp                           = 0x0        // MLX5_EVENT_TYPE_COMP
+	EventTypeCQError                        = 0x4        // MLX5_EVENT_TYPE_CQ_ERROR
+	EventTypePageRequest                    = 0xb        // MLX5_EVENT_TYPE_PAGE_REQUEST
+	EventTypePortChange                     = 0x9        // MLX5_EVENT_TYPE_PORT_CHANGE
+	EventTypeSRQLastWQE                     = 0x13       // MLX5_EVENT_TYPE_SRQ_LAST_WQE
+	EventTypeSRQRQLimit                     = 0x14       // MLX5_EVENT_TYPE_SRQ_RQ_LIMIT
+	EventTypeWQAccessError                  = 0x11       // MLX5_EVENT_TYPE_WQ_ACCESS_ERROR
+	EventTypeWQInvalReqError                = 0x10       // MLX5_EVENT_TYPE_WQ_INVAL_REQ_ERROR
+	Ieee8023CountersGroup                   = 0x0        // MLX5_IEEE_802_3_COUNTERS_GROUP
+	InlineModeL2                            = 0x1        // MLX5_INLINE_MODE_L2
+	ManagePagesInOpModAllocationFail        = 0x0        // MLX5_MANAGE_PAGES_IN_OP_MOD_ALLOCATION_FAIL
+	ManagePagesInOpModAllocationSuccess     = 0x1        // MLX5_MANAGE_PAGES_IN_OP_MOD_ALLOCATION_SUCCESS
+	ManagePagesInOpModHCAReturnPages        = 0x2        // MLX5_MANAGE_PAGES_IN_OP_MOD_HCA_RETURN_PAGES
+	MkcAccessModeMTT                        = 0x1        // MLX5_MKC_ACCESS_MODE_MTT
+	MkcAccessModePa                         = 0x0        // MLX5_MKC_ACCESS_MODE_PA
+	MkeyMaskA                               = 0x200000   // MLX5_MKEY_MASK_A
+	MkeyMaskEnRinval                        = 0x100      // MLX5_MKEY_MASK_EN_RINVAL
+	MkeyMaskFree                            = 0x20000000 // MLX5_MKEY_MASK_FREE
+	MkeyMaskKey                             = 0x2000     // MLX5_MKEY_MASK_KEY
+	MkeyMaskLen                             = 0x1        // MLX5_MKEY_MASK_LEN
+	MkeyMaskLr                              = 0x20000    // MLX5_MKEY_MASK_LR
+	MkeyMaskLw                              = 0x40000    // MLX5_MKEY_MASK_LW
+	MkeyMaskPageSize                        = 0x2        // MLX5_MKEY_MASK_PAGE_SIZE
+	MkeyMaskPD                              = 0x80       // MLX5_MKEY_MASK_PD
+	MkeyMaskQPN                             = 0x4000     // MLX5_MKEY_MASK_QPN
+	MkeyMaskRr                              = 0x80000    // MLX5_MKEY_MASK_RR
+	MkeyMaskRw                              = 0x100000   // MLX5_MKEY_MASK_RW
+	MkeyMaskStartAddr                       = 0x40       // MLX5_MKEY_MASK_START_ADDR
+	NonZeroRQ                               = 0x0        // MLX5_NON_ZERO_RQ
+	NvprtListTypeUC                         = 0x0        // MLX5_NVPRT_LIST_TYPE_UC
+	OpcodeAtomicCs                          = 0x11       // MLX5_OPCODE_ATOMIC_CS
+	OpcodeAtomicFa                          = 0x12       // MLX5_OPCODE_ATOMIC_FA
+	OpcodeAtomicMaskedCs                    = 0x14       // MLX5_OPCODE_ATOMIC_MASKED_CS
+	OpcodeAtomicMaskedFa                    = 0x15       // MLX5_OPCODE_ATOMIC_MASKED_FA
+	OpcodeNop                               = 0x0        // MLX5_OPCODE_NOP
+	OpcodeRDMARead                          = 0x10       // MLX5_OPCODE_RDMA_READ
+	OpcodeRDMAWrite                         = 0x8        // MLX5_OPCODE_RDMA_WRITE
+	OpcodeRDMAWriteImm                      = 0x9        // MLX5_OPCODE_RDMA_WRITE_IMM
+	OpcodeSend                              = 0xa        // MLX5_OPCODE_SEND
+	OpcodeSendImm                           = 0xb        // MLX5_OPCODE_SEND_IMM
+	OpcodeSendInval                         = 0x1        // MLX5_OPCODE_SEND_INVAL
+	OpcodeUMR                               = 0x25       // MLX5_OPCODE_UMR
+	PerPriorityCountersGroup                = 0x10       // MLX5_PER_PRIORITY_COUNTERS_GROUP
+	PerTrafficClassCountersGroup            = 0x11       // MLX5_PER_TRAFFIC_CLASS_COUNTERS_GROUP
+	PhysicalLayerCountersGroup              = 0x12       // MLX5_PHYSICAL_LAYER_COUNTERS_GROUP
+	PortChangeSubtypeActive                 = 0x4        // MLX5_PORT_CHANGE_SUBTYPE_ACTIVE
+	PortChangeSubtypeDown                   = 0x1        // MLX5_PORT_CHANGE_SUBTYPE_DOWN
+	PortDown                                = 0x2        // MLX5_PORT_DOWN
+	PortUp                                  = 0x1        // MLX5_PORT_UP
+	QPOptparAltAddrPath                     = 0x1        // MLX5_QP_OPTPAR_ALT_ADDR_PATH
+	QPOptparPkeyIndex                       = 0x10       // MLX5_QP_OPTPAR_PKEY_INDEX
+	QPOptparPmState                         = 0x400      // MLX5_QP_OPTPAR_PM_STATE
+	QPOptparPriPort                         = 0x10000    // MLX5_QP_OPTPAR_PRI_PORT
+	QPOptparQKey                            = 0x20       // MLX5_QP_OPTPAR_Q_KEY
+	QPOptparRae                             = 0x4        // MLX5_QP_OPTPAR_RAE
+	QPOptparRNRTimeout                      = 0x40       // MLX5_QP_OPTPAR_RNR_TIMEOUT
+	QPOptparRre                             = 0x2        // MLX5_QP_OPTPAR_RRE
+	QPOptparRwe                             = 0x8        // MLX5_QP_OPTPAR_RWE
+	QPPmMigrated                            = 0x3        // MLX5_QP_PM_MIGRATED
+	QPStateErr                              = 0x6        // MLX5_QP_STATE_ERR
+	QPStateInit                             = 0x1        // MLX5_QP_STATE_INIT
+	QPStateRst                              = 0x0        // MLX5_QP_STATE_RST
+	QPStateRtr                              = 0x2        // MLX5_QP_STATE_RTR
+	QPStateRts                              = 0x3        // MLX5_QP_STATE_RTS
+	QPStQp1                                 = 0x8        // MLX5_QP_ST_QP1
+	QPStRC                                  = 0x0        // MLX5_QP_ST_RC
+	QPStRegUMR                              = 0xc        // MLX5_QP_ST_REG_UMR
+	QPStUD                                  = 0x2        // MLX5_QP_ST_UD
+	QueryPagesInOpModBootPages              = 0x1        // MLX5_QUERY_PAGES_IN_OP_MOD_BOOT_PAGES
+	QueryPagesInOpModInitPages              = 0x2        // MLX5_QUERY_PAGES_IN_OP_MOD_INIT_PAGES
+	QueryPagesInOpModRegularPages           = 0x3        // MLX5_QUERY_PAGES_IN_OP_MOD_REGULAR_PAGES
+	RegDtor                                 = 0xc00e     // MLX5_REG_DTOR
+	RegHostEndianness                       = 0x7004     // MLX5_REG_HOST_ENDIANNESS
+	RegNodeDesc                             = 0x6001     // MLX5_REG_NODE_DESC
+	RegPaos                                 = 0x5006     // MLX5_REG_PAOS
+	RegPmtu                                 = 0x5003     // MLX5_REG_PMTU
+	RegPpcnt                                = 0x5008     // MLX5_REG_PPCNT
+	RegPtys                                 = 0x5004     // MLX5_REG_PTYS
+	Rfc2819CountersGroup                    = 0x2        // MLX5_RFC_2819_COUNTERS_GROUP
+	Rfc2863CountersGroup                    = 0x1        // MLX5_RFC_2863_COUNTERS_GROUP
+	Rfc3635CountersGroup                    = 0x3        // MLX5_RFC_3635_COUNTERS_GROUP
+	RMPCStateRdy                            = 0x1        // MLX5_RMPC_STATE_RDY
+	RoCEL3TypeIpv4                          = 0x0        // MLX5_ROCE_L3_TYPE_IPV4
+	RoCEVersion2                            = 0x2        // MLX5_ROCE_VERSION_2
+	SRQRQ                                   = 0x1        // MLX5_SRQ_RQ
+	TeardownHCAInProfileGracefulClose       = 0x0        // MLX5_TEARDOWN_HCA_IN_PROFILE_GRACEFUL_CLOSE
+	TeardownHCAInProfilePrepareFastTeardown = 0x2        // MLX5_TEARDOWN_HCA_IN_PROFILE_PREPARE_FAST_TEARDOWN
+	UMRCheckFree                            = 0x40       // MLX5_UMR_CHECK_FREE
+	UMRCheckNotFree                         = 0x20       // MLX5_UMR_CHECK_NOT_FREE
+	UMRInline                               = 0x80       // MLX5_UMR_INLINE
+	UMRTranslationOffsetEn                  = 0x10       // MLX5_UMR_TRANSLATION_OFFSET_EN
+	WQTypeCyclic                            = 0x1        // MLX5_WQ_TYPE_CYCLIC
+	WQTypeLinkedList                        = 0x0        // MLX5_WQ_TYPE_LINKED_LIST
+	WQTypeLinkedListStridingRQ              = 0x2        // MLX5_WQ_TYPE_LINKED_LIST_STRIDING_RQ
+	ZeroLenRQ                               = 0x3        // MLX5_ZERO_LEN_RQ
+)
+
+// AccessRegisterIn is mlx5_ifc_access_register_in_bits.
+var AccessRegisterIn = struct {
+	Layout
+	RegisterID   Field
+	RegisterData Field
+}{
+	Layout:       Layout{"access_register_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 16}}},
+	RegisterID:   Field{"register_id", 0x50, 16, 0},
+	RegisterData: Field{"register_data", 0x80, 0, 32},
+}
+
+// AccessRegisterOut is mlx5_ifc_access_register_out_bits.
+var AccessRegisterOut = struct {
+	Layout
+	RegisterData Field
+}{
+	Layout:       Layout{"access_register_out", 16, nil},
+	RegisterData: Field{"register_data", 0x80, 0, 32},
+}
+
+// Ads is mlx5_ifc_ads_bits.
+var Ads = struct {
+	Layout
+	Fl           Field
+	PkeyIndex    Field
+	Grh          Field
+	Mlid         Field
+	Rlid         Field
+	AckTimeout   Field
+	SrcAddrIndex Field
+	StatRate     Field
+	HopLimit     Field
+	Tclass       Field
+	FlowLabel    Field
+	RgidRip      Field
+	ECN          Field
+	DSCP         Field
+	UDPSport     Field
+	EthPrio      Field
+	Sl           Field
+	VhcaPortNum  Field
+	Rmac4732     Field
+	Rmac310      Field
+}{
+	Layout:       Layout{"ads", 44, nil},
+	Fl:           Field{"fl", 0x0, 1, 0},
+	PkeyIndex:    Field{"pkey_index", 0x10, 16, 0},
+	Grh:          Field{"grh", 0x28, 1, 0},
+	Mlid:         Field{"mlid", 0x29, 7, 0},
+	Rlid:         Field{"rlid", 0x30, 16, 0},
+	AckTimeout:   Field{"ack_timeout", 0x40, 5, 0},
+	SrcAddrIndex: Field{"src_addr_index", 0x48, 8, 0},
+	StatRate:     Field{"stat_rate", 0x54, 4, 0},
+	HopLimit:     Field{"hop_limit", 0x58, 8, 0},
+	Tclass:       Field{"tclass", 0x64, 8, 0},
+	FlowLabel:    Field{"flow_label", 0x6c, 20, 0},
+	RgidRip:      Field{"rgid_rip", 0x80, 128, 8},
+	ECN:          Field{"ecn", 0x108, 2, 0},
+	DSCP:         Field{"dscp", 0x10a, 6, 0},
+	UDPSport:     Field{"udp_sport", 0x110, 16, 0},
+	EthPrio:      Field{"eth_prio", 0x121, 3, 0},
+	Sl:           Field{"sl", 0x124, 4, 0},
+	VhcaPortNum:  Field{"vhca_port_num", 0x128, 8, 0},
+	Rmac4732:     Field{"rmac_47_32", 0x130, 16, 0},
+	Rmac310:      Field{"rmac_31_0", 0x140, 32, 0},
+}
+
+// AllocPDIn is mlx5_ifc_alloc_pd_in_bits.
+var AllocPDIn = struct {
+	Layout
+}{
+	Layout: Layout{"alloc_pd_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}}},
+}
+
+// AllocPDOut is mlx5_ifc_alloc_pd_out_bits.
+var AllocPDOut = struct {
+	Layout
+	PD Field
+}{
+	Layout: Layout{"alloc_pd_out", 16, nil},
+	PD:     Field{"pd", 0x48, 24, 0},
+}
+
+// AllocQCounterIn is mlx5_ifc_alloc_q_counter_in_bits.
+var AllocQCounterIn = struct {
+	Layout
+}{
+	Layout: Layout{"alloc_q_counter_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}}},
+}
+
+// AllocQCounterOut is mlx5_ifc_alloc_q_counter_out_bits.
+var AllocQCounterOut = struct {
+	Layout
+	CounterSetID Field
+}{
+	Layout:       Layout{"alloc_q_counter_out", 16, nil},
+	CounterSetID: Field{"counter_set_id", 0x58, 8, 0},
+}
+
+// AllocUARIn is mlx5_ifc_alloc_uar_in_bits.
+var AllocUARIn = struct {
+	Layout
+}{
+	Layout: Layout{"alloc_uar_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}}},
+}
+
+// AllocUAROut is mlx5_ifc_alloc_uar_out_bits.
+var AllocUAROut = struct {
+	Layout
+	UAR Field
+}{
+	Layout: Layout{"alloc_uar_out", 16, nil},
+	UAR:    Field{"uar", 0x48, 24, 0},
+}
+
+// AtomicCaps is mlx5_ifc_atomic_caps_bits.
+var AtomicCaps = struct {
+	Layout
+	AtomicReq8bEndiannessMode           Field
+	SupportedAtomicReq8bEndiannessMode1 Field
+	AtomicOperations                    Field
+	AtomicSizeQP                        Field
+}{
+	Layout:                              Layout{"atomic_caps", 256, nil},
+	AtomicReq8bEndiannessMode:           Field{"atomic_req_8B_endianness_mode", 0x40, 2, 0},
+	SupportedAtomicReq8bEndiannessMode1: Field{"supported_atomic_req_8B_endianness_mode_1", 0x46, 1, 0},
+	AtomicOperations:                    Field{"atomic_operations", 0x90, 16, 0},
+	AtomicSizeQP:                        Field{"atomic_size_qp", 0xb0, 16, 0},
+}
+
+// CmdHCACap is mlx5_ifc_cmd_hca_cap_bits.
+var CmdHCACap = struct {
+	Layout
+	Dtor                         Field
+	LogMaxSRQSz                  Field
+	LogMaxQPSz                   Field
+	LogMaxQP                     Field
+	LogMaxSRQ                    Field
+	LogMaxCQSz                   Field
+	LogMaxCQ                     Field
+	LogMaxEQSz                   Field
+	LogMaxMkey                   Field
+	FastTeardown                 Field
+	LogMaxEQ                     Field
+	LogMaxMrwSz                  Field
+	UMRExtendedTranslationOffset Field
+	LogMaxKlmListSize            Field
+	LogMaxRaReqQP                Field
+	LogMaxRaResQP                Field
+	EndPad                       Field
+	CacheLine128byte             Field
+	GIDTableSize                 Field
+	OutOfSeqCnt                  Field
+	VportCounters                Field
+	RetransmissionQCounters      Field
+	ModifyRQCounterSetID         Field
+	MaxQPCnt                     Field
+	PkeyTableSize                Field
+	VportGroupManager            Field
+	VhcaGroupManager             Field
+	NICFlowTable                 Field
+	EswitchManager               Field
+	LocalCaAckDelay              Field
+	EnhancedErrorQCounters       Field
+	PortType                     Field
+	NumPorts                     Field
+	LogMaxMsg                    Field
+	StatRateSupport              Field
+	CQEVersion                   Field
+	StridingRQ                   Field
+	UMRFence                     Field
+	ReservedAt20d                Field
+	CmdifChecksum                Field
+	SctrDataCQE                  Field
+	EthNetOffloads               Field
+	RoCE                         Field
+	Atomic                       Field
+	CQOi                         Field
+	CQModeration                 Field
+	BlockLbMc                    Field
+	ReservedAt229                Field
+	UMRPtrRlky                   Field
+	Qkv                          Field
+	Pkv                          Field
+	SetDethSqpn                  Field
+	UD                           Field
+	RC                           Field
+	UAR4k                        Field
+	UARSz                        Field
+	LogPgSz                      Field
+	BF                           Field
+	DriverVersion                Field
+	PadTxEthPacket               Field
+	LogBFRegSize                 Field
+	MaxWQESzSQ                   Field
+	MaxWQESzRQ                   Field
+	LogMaxTransportDomain        Field
+	LogMaxPD                     Field
+	LogMaxRQ                     Field
+	LogMaxSQ                     Field
+	LogMaxTIR                    Field
+	LogMaxTIS                    Field
+	BasicCyclicRcvWQE            Field
+	LogMaxRMP                    Field
+	LogMaxRQT                    Field
+	LogMaxRQTSize                Field
+	LogMaxStrideSzRQ             Field
+	LogMinStrideSzRQ             Field
+	LogMaxStrideSzSQ             Field
+	LogMinStrideSzSQ             Field
+	LogMaxWQSz                   Field
+	DisableLocalLbUC             Field
+	DisableLocalLbMc             Field
+	LogMaxVLANList               Field
+	LogMaxCurrentMcList          Field
+	LogMaxCurrentUCList          Field
+	LogMaxL2Table                Field
+	LogUARPageSz                 Field
+	DeviceFrequencyMhz           Field
+	DeviceFrequencyKhz           Field
+	MiniCQERespStrideIndex       Field
+	CQECompression               Field
+	CQECompressionTimeout        Field
+	CQECompressionMaxNum         Field
+	NumVhcaPorts                 Field
+	SwOwnerID                    Field
+}{
+	Layout:                       Layout{"cmd_hca_cap", 256, nil},
+	Dtor:                         Field{"dtor", 0x22, 1, 0},
+	LogMaxSRQSz:                  Field{"log_max_srq_sz", 0x80, 8, 0},
+	LogMaxQPSz:                   Field{"log_max_qp_sz", 0x88, 8, 0},
+	LogMaxQP:                     Field{"log_max_qp", 0x9b, 5, 0},
+	LogMaxSRQ:                    Field{"log_max_srq", 0xab, 5, 0},
+	LogMaxCQSz:                   Field{"log_max_cq_sz", 0xc8, 8, 0},
+	LogMaxCQ:                     Field{"log_max_cq", 0xdb, 5, 0},
+	LogMaxEQSz:                   Field{"log_max_eq_sz", 0xe0, 8, 0},
+	LogMaxMkey:                   Field{"log_max_mkey", 0xea, 6, 0},
+	FastTeardown:                 Field{"fast_teardown", 0xfb, 1, 0},
+	LogMaxEQ:                     Field{"log_max_eq", 0xfc, 4, 0},
+	LogMaxMrwSz:                  Field{"log_max_mrw_sz", 0x109, 7, 0},
+	UMRExtendedTranslationOffset: Field{"umr_extended_translation_offset", 0x118, 1, 0},
+	LogMaxKlmListSize:            Field{"log_max_klm_list_size", 0x11a, 6, 0},
+	LogMaxRaReqQP:                Field{"log_max_ra_req_qp", 0x14a, 6, 0},
+	LogMaxRaResQP:                Field{"log_max_ra_res_qp", 0x15a, 6, 0},
+	EndPad:                       Field{"end_pad", 0x160, 1, 0},
+	CacheLine128byte:             Field{"cache_line_128byte", 0x164, 1, 0},
+	GIDTableSize:                 Field{"gid_table_size", 0x170, 16, 0},
+	OutOfSeqCnt:                  Field{"out_of_seq_cnt", 0x180, 1, 0},
+	VportCounters:                Field{"vport_counters", 0x181, 1, 0},
+	RetransmissionQCounters:      Field{"retransmission_q_counters", 0x182, 1, 0},
+	ModifyRQCounterSetID:         Field{"modify_rq_counter_set_id", 0x184, 1, 0},
+	MaxQPCnt:                     Field{"max_qp_cnt", 0x186, 10, 0},
+	PkeyTableSize:                Field{"pkey_table_size", 0x190, 16, 0},
+	VportGroupManager:            Field{"vport_group_manager", 0x1a0, 1, 0},
+	VhcaGroupManager:             Field{"vhca_group_manager", 0x1a1, 1, 0},
+	NICFlowTable:                 Field{"nic_flow_table", 0x1a6, 1, 0},
+	EswitchManager:               Field{"eswitch_manager", 0x1a7, 1, 0},
+	LocalCaAckDelay:              Field{"local_ca_ack_delay", 0x1ab, 5, 0},
+	EnhancedErrorQCounters:       Field{"enhanced_error_q_counters", 0x1b1, 1, 0},
+	PortType:                     Field{"port_type", 0x1b6, 2, 0},
+	NumPorts:                     Field{"num_ports", 0x1b8, 8, 0},
+	LogMaxMsg:                    Field{"log_max_msg", 0x1c3, 5, 0},
+	StatRateSupport:              Field{"stat_rate_support", 0x1e0, 16, 0},
+	CQEVersion:                   Field{"cqe_version", 0x1fc, 4, 0},
+	StridingRQ:                   Field{"striding_rq", 0x201, 1, 0},
+	UMRFence:                     Field{"umr_fence", 0x20a, 2, 0},
+	ReservedAt20d:                Field{"reserved_at_20d", 0x20d, 2, 0},
+	CmdifChecksum:                Field{"cmdif_checksum", 0x210, 2, 0},
+	SctrDataCQE:                  Field{"sctr_data_cqe", 0x215, 1, 0},
+	EthNetOffloads:               Field{"eth_net_offloads", 0x21c, 1, 0},
+	RoCE:                         Field{"roce", 0x21d, 1, 0},
+	Atomic:                       Field{"atomic", 0x21e, 1, 0},
+	CQOi:                         Field{"cq_oi", 0x220, 1, 0},
+	CQModeration:                 Field{"cq_moderation", 0x222, 1, 0},
+	BlockLbMc:                    Field{"block_lb_mc", 0x228, 1, 0},
+	ReservedAt229:                Field{"reserved_at_229", 0x229, 1, 0},
+	UMRPtrRlky:                   Field{"umr_ptr_rlky", 0x230, 1, 0},
+	Qkv:                          Field{"qkv", 0x236, 1, 0},
+	Pkv:                          Field{"pkv", 0x237, 1, 0},
+	SetDethSqpn:                  Field{"set_deth_sqpn", 0x238, 1, 0},
+	UD:                           Field{"ud", 0x23d, 1, 0},
+	RC:                           Field{"rc", 0x23f, 1, 0},
+	UAR4k:                        Field{"uar_4k", 0x240, 1, 0},
+	UARSz:                        Field{"uar_sz", 0x24a, 6, 0},
+	LogPgSz:                      Field{"log_pg_sz", 0x258, 8, 0},
+	BF:                           Field{"bf", 0x260, 1, 0},
+	DriverVersion:                Field{"driver_version", 0x261, 1, 0},
+	PadTxEthPacket:               Field{"pad_tx_eth_packet", 0x262, 1, 0},
+	LogBFRegSize:                 Field{"log_bf_reg_size", 0x26b, 5, 0},
+	MaxWQESzSQ:                   Field{"max_wqe_sz_sq", 0x290, 16, 0},
+	MaxWQESzRQ:                   Field{"max_wqe_sz_rq", 0x2b0, 16, 0},
+	LogMaxTransportDomain:        Field{"log_max_transport_domain", 0x323, 5, 0},
+	LogMaxPD:                     Field{"log_max_pd", 0x32b, 5, 0},
+	LogMaxRQ:                     Field{"log_max_rq", 0x363, 5, 0},
+	LogMaxSQ:                     Field{"log_max_sq", 0x36b, 5, 0},
+	LogMaxTIR:                    Field{"log_max_tir", 0x373, 5, 0},
+	LogMaxTIS:                    Field{"log_max_tis", 0x37b, 5, 0},
+	BasicCyclicRcvWQE:            Field{"basic_cyclic_rcv_wqe", 0x380, 1, 0},
+	LogMaxRMP:                    Field{"log_max_rmp", 0x383, 5, 0},
+	LogMaxRQT:                    Field{"log_max_rqt", 0x38b, 5, 0},
+	LogMaxRQTSize:                Field{"log_max_rqt_size", 0x393, 5, 0},
+	LogMaxStrideSzRQ:             Field{"log_max_stride_sz_rq", 0x3a3, 5, 0},
+	LogMinStrideSzRQ:             Field{"log_min_stride_sz_rq", 0x3ab, 5, 0},
+	LogMaxStrideSzSQ:             Field{"log_max_stride_sz_sq", 0x3b3, 5, 0},
+	LogMinStrideSzSQ:             Field{"log_min_stride_sz_sq", 0x3bb, 5, 0},
+	LogMaxWQSz:                   Field{"log_max_wq_sz", 0x3db, 5, 0},
+	DisableLocalLbUC:             Field{"disable_local_lb_uc", 0x3e1, 1, 0},
+	DisableLocalLbMc:             Field{"disable_local_lb_mc", 0x3e2, 1, 0},
+	LogMaxVLANList:               Field{"log_max_vlan_list", 0x3eb, 5, 0},
+	LogMaxCurrentMcList:          Field{"log_max_current_mc_list", 0x3f3, 5, 0},
+	LogMaxCurrentUCList:          Field{"log_max_current_uc_list", 0x3fb, 5, 0},
+	LogMaxL2Table:                Field{"log_max_l2_table", 0x483, 5, 0},
+	LogUARPageSz:                 Field{"log_uar_page_sz", 0x490, 16, 0},
+	DeviceFrequencyMhz:           Field{"device_frequency_mhz", 0x4c0, 32, 0},
+	DeviceFrequencyKhz:           Field{"device_frequency_khz", 0x4e0, 32, 0},
+	MiniCQERespStrideIndex:       Field{"mini_cqe_resp_stride_index", 0x5bc, 1, 0},
+	CQECompression:               Field{"cqe_compression", 0x5bf, 1, 0},
+	CQECompressionTimeout:        Field{"cqe_compression_timeout", 0x5c0, 16, 0},
+	CQECompressionMaxNum:         Field{"cqe_compression_max_num", 0x5d0, 16, 0},
+	NumVhcaPorts:                 Field{"num_vhca_ports", 0x610, 8, 0},
+	SwOwnerID:                    Field{"sw_owner_id", 0x61e, 1, 0},
+}
+
+// CQC is mlx5_ifc_cqc_bits.
+var CQC = struct {
+	Layout
+	CQESz            Field
+	Cc               Field
+	Oi               Field
+	PageOffset       Field
+	LogCQSize        Field
+	UARPage          Field
+	CEQNOrApuElement Field
+	LogPageSize      Field
+	ConsumerCounter  Field
+	ProducerCounter  Field
+	DbrAddr          Field
+}{
+	Layout:           Layout{"cqc", 64, nil},
+	CQESz:            Field{"cqe_sz", 0x8, 3, 0},
+	Cc:               Field{"cc", 0xb, 1, 0},
+	Oi:               Field{"oi", 0xe, 1, 0},
+	PageOffset:       Field{"page_offset", 0x54, 6, 0},
+	LogCQSize:        Field{"log_cq_size", 0x63, 5, 0},
+	UARPage:          Field{"uar_page", 0x68, 24, 0},
+	CEQNOrApuElement: Field{"c_eqn_or_apu_element", 0xa0, 32, 0},
+	LogPageSize:      Field{"log_page_size", 0xc3, 5, 0},
+	ConsumerCounter:  Field{"consumer_counter", 0x148, 24, 0},
+	ProducerCounter:  Field{"producer_counter", 0x168, 24, 0},
+	DbrAddr:          Field{"dbr_addr", 0x1c0, 64, 0},
+}
+
+// CreateCQIn is mlx5_ifc_create_cq_in_bits.
+var CreateCQIn = struct {
+	Layout
+	CQContext Field
+	PAS       Field
+}{
+	Layout:    Layout{"create_cq_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}, {Offset: 0x84, Width: 2}, {Offset: 0x8c, Width: 1}, {Offset: 0x98, Width: 6}, {Offset: 0xa0, Width: 32}, {Offset: 0xc0, Width: 20}, {Offset: 0xda, Width: 6}, {Offset: 0xe0, Width: 3}, {Offset: 0x100, Width: 4}, {Offset: 0x140, Width: 3}, {Offset: 0x148, Width: 24}, {Offset: 0x160, Width: 32}, {Offset: 0x180, Width: 8}, {Offset: 0x1a0, Width: 8}, {Offset: 0x1c0, Width: 8}, {Offset: 0x1e0, Width: 8}, {Offset: 0x200, Width: 64}, {Offset: 0x280, Width: 96}, {Offset: 0x2e1, Width: 1439}}},
+	CQContext: Field{"cq_context", 0x80, 512, 0},
+	PAS:       Field{"pas", 0x880, 0, 64},
+}
+
+// CreateCQOut is mlx5_ifc_create_cq_out_bits.
+var CreateCQOut = struct {
+	Layout
+	CQN Field
+}{
+	Layout: Layout{"create_cq_out", 16, nil},
+	CQN:    Field{"cqn", 0x48, 24, 0},
+}
+
+// CreateEQIn is mlx5_ifc_create_eq_in_bits.
+var CreateEQIn = struct {
+	Layout
+	EQContextEntry Field
+	EventBitmask   Field
+	PAS            Field
+}{
+	Layout:         Layout{"create_eq_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}, {Offset: 0x84, Width: 9}, {Offset: 0x8f, Width: 5}, {Offset: 0x98, Width: 8}, {Offset: 0xa0, Width: 32}, {Offset: 0xc0, Width: 20}, {Offset: 0xda, Width: 6}, {Offset: 0xe0, Width: 3}, {Offset: 0x100, Width: 32}, {Offset: 0x120, Width: 20}, {Offset: 0x140, Width: 3}, {Offset: 0x148, Width: 24}, {Offset: 0x160, Width: 96}, {Offset: 0x1c0, Width: 8}, {Offset: 0x1e0, Width: 8}, {Offset: 0x200, Width: 128}, {Offset: 0x280, Width: 64}, {Offset: 0x3c0, Width: 1216}}},
+	EQContextEntry: Field{"eq_context_entry", 0x80, 512, 0},
+	EventBitmask:   Field{"event_bitmask", 0x2c0, 256, 64},
+	PAS:            Field{"pas", 0x880, 0, 64},
+}
+
+// CreateEQOut is mlx5_ifc_create_eq_out_bits.
+var CreateEQOut = struct {
+	Layout
+	EQNumber Field
+}{
+	Layout:   Layout{"create_eq_out", 16, nil},
+	EQNumber: Field{"eq_number", 0x58, 8, 0},
+}
+
+// CreateMkeyIn is mlx5_ifc_create_mkey_in_bits.
+var CreateMkeyIn = struct {
+	Layout
+	PgAccess                      Field
+	MemoryKeyMkeyEntry            Field
+	TranslationsOctwordActualSize Field
+	KlmPASMTT                     Field
+}{
+	Layout:                        Layout{"create_mkey_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 32}, {Offset: 0x63, Width: 29}, {Offset: 0x80, Width: 1}, {Offset: 0x82, Width: 1}, {Offset: 0x86, Width: 7}, {Offset: 0x8e, Width: 1}, {Offset: 0x98, Width: 2}, {Offset: 0x9c, Width: 4}, {Offset: 0xc0, Width: 32}, {Offset: 0xe3, Width: 2}, {Offset: 0xe6, Width: 1}, {Offset: 0x1a0, Width: 96}, {Offset: 0x210, Width: 16}, {Offset: 0x240, Width: 25}, {Offset: 0x260, Width: 32}, {Offset: 0x280, Width: 128}, {Offset: 0x320, Width: 1376}}},
+	PgAccess:                      Field{"pg_access", 0x60, 1, 0},
+	MemoryKeyMkeyEntry:            Field{"memory_key_mkey_entry", 0x80, 512, 0},
+	TranslationsOctwordActualSize: Field{"translations_octword_actual_size", 0x300, 32, 0},
+	KlmPASMTT:                     Field{"klm_pas_mtt", 0x880, 0, 32},
+}
+
+// CreateMkeyOut is mlx5_ifc_create_mkey_out_bits.
+var CreateMkeyOut = struct {
+	Layout
+	MkeyIndex Field
+}{
+	Layout:    Layout{"create_mkey_out", 16, nil},
+	MkeyIndex: Field{"mkey_index", 0x48, 24, 0},
+}
+
+// CreateQPIn is mlx5_ifc_create_qp_in_bits.
+var CreateQPIn = struct {
+	Layout
+	OptParamMask Field
+	QPC          Field
+	PAS          Field
+}{
+	Layout:       Layout{"create_qp_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 7}, {Offset: 0x60, Width: 32}, {Offset: 0xd0, Width: 2}, {Offset: 0xd5, Width: 1}, {Offset: 0xde, Width: 2}, {Offset: 0xe4, Width: 1}, {Offset: 0xe6, Width: 2}, {Offset: 0x108, Width: 1}, {Offset: 0x115, Width: 1}, {Offset: 0x11a, Width: 1}, {Offset: 0x140, Width: 8}, {Offset: 0x160, Width: 3}, {Offset: 0x182, Width: 14}, {Offset: 0x1c5, Width: 3}, {Offset: 0x1d0, Width: 4}, {Offset: 0x1e0, Width: 4}, {Offset: 0x280, Width: 4}, {Offset: 0x286, Width: 1}, {Offset: 0x2e2, Width: 14}, {Offset: 0x325, Width: 3}, {Offset: 0x330, Width: 4}, {Offset: 0x340, Width: 4}, {Offset: 0x3e0, Width: 4}, {Offset: 0x3e6, Width: 1}, {Offset: 0x444, Width: 4}, {Offset: 0x44b, Width: 2}, {Offset: 0x453, Width: 1}, {Offset: 0x45b, Width: 5}, {Offset: 0x460, Width: 32}, {Offset: 0x480, Width: 8}, {Offset: 0x4a0, Width: 3}, {Offset: 0x4c0, Width: 3}, {Offset: 0x4e0, Width: 32}, {Offset: 0x500, Width: 8}, {Offset: 0x520, Width: 8}, {Offset: 0x540, Width: 8}, {Offset: 0x54b, Width: 1}, {Offset: 0x553, Width: 1}, {Offset: 0x55a, Width: 3}, {Offset: 0x560, Width: 3}, {Offset: 0x580, Width: 8}, {Offset: 0x5a0, Width: 8}, {Offset: 0x620, Width: 5}, {Offset: 0x640, Width: 8}, {Offset: 0x6c0, Width: 32}, {Offset: 0x6e0, Width: 15}, {Offset: 0x740, Width: 3}, {Offset: 0x744, Width: 188}, {Offset: 0x861, Width: 31}}},
+	OptParamMask: Field{"opt_param_mask", 0x80, 32, 0},
+	QPC:          Field{"qpc", 0xc0, 1856, 0},
+	PAS:          Field{"pas", 0x880, 0, 64},
+}
+
+// CreateQPOut is mlx5_ifc_create_qp_out_bits.
+var CreateQPOut = struct {
+	Layout
+	QPN Field
+}{
+	Layout: Layout{"create_qp_out", 16, nil},
+	QPN:    Field{"qpn", 0x48, 24, 0},
+}
+
+// CreateRMPIn is mlx5_ifc_create_rmp_in_bits.
+var CreateRMPIn = struct {
+	Layout
+	Ctx Field
+}{
+	Layout: Layout{"create_rmp_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 192}, {Offset: 0x100, Width: 8}, {Offset: 0x10c, Width: 20}, {Offset: 0x121, Width: 31}, {Offset: 0x140, Width: 320}, {Offset: 0x288, Width: 24}, {Offset: 0x2a4, Width: 7}, {Offset: 0x2c0, Width: 8}, {Offset: 0x2e0, Width: 8}, {Offset: 0x380, Width: 12}, {Offset: 0x390, Width: 3}, {Offset: 0x398, Width: 3}, {Offset: 0x3a2, Width: 1}, {Offset: 0x3a8, Width: 3}, {Offset: 0x3b0, Width: 4}, {Offset: 0x3b9, Width: 4}, {Offset: 0x461, Width: 4}, {Offset: 0x468, Width: 5}, {Offset: 0x470, Width: 6}, {Offset: 0x478, Width: 4}, {Offset: 0x480, Width: 1024}}},
+	Ctx:    Field{"ctx", 0x100, 1920, 0},
+}
+
+// CreateRMPOut is mlx5_ifc_create_rmp_out_bits.
+var CreateRMPOut = struct {
+	Layout
+	RMPN Field
+}{
+	Layout: Layout{"create_rmp_out", 16, nil},
+	RMPN:   Field{"rmpn", 0x48, 24, 0},
+}
+
+// DeallocPDIn is mlx5_ifc_dealloc_pd_in_bits.
+var DeallocPDIn = struct {
+	Layout
+	PD Field
+}{
+	Layout: Layout{"dealloc_pd_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	PD:     Field{"pd", 0x48, 24, 0},
+}
+
+// DeallocPDOut is mlx5_ifc_dealloc_pd_out_bits.
+var DeallocPDOut = struct {
+	Layout
+}{
+	Layout: Layout{"dealloc_pd_out", 16, nil},
+}
+
+// DeallocQCounterIn is mlx5_ifc_dealloc_q_counter_in_bits.
+var DeallocQCounterIn = struct {
+	Layout
+	CounterSetID Field
+}{
+	Layout:       Layout{"dealloc_q_counter_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 24}, {Offset: 0x60, Width: 32}}},
+	CounterSetID: Field{"counter_set_id", 0x58, 8, 0},
+}
+
+// DeallocQCounterOut is mlx5_ifc_dealloc_q_counter_out_bits.
+var DeallocQCounterOut = struct {
+	Layout
+}{
+	Layout: Layout{"dealloc_q_counter_out", 16, nil},
+}
+
+// DeallocUARIn is mlx5_ifc_dealloc_uar_in_bits.
+var DeallocUARIn = struct {
+	Layout
+	UAR Field
+}{
+	Layout: Layout{"dealloc_uar_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	UAR:    Field{"uar", 0x48, 24, 0},
+}
+
+// DeallocUAROut is mlx5_ifc_dealloc_uar_out_bits.
+var DeallocUAROut = struct {
+	Layout
+}{
+	Layout: Layout{"dealloc_uar_out", 16, nil},
+}
+
+// DefaultTimeout is mlx5_ifc_default_timeout_bits.
+var DefaultTimeout = struct {
+	Layout
+	ToMultiplier Field
+	ToValue      Field
+}{
+	Layout:       Layout{"default_timeout", 4, nil},
+	ToMultiplier: Field{"to_multiplier", 0x0, 3, 0},
+	ToValue:      Field{"to_value", 0xc, 20, 0},
+}
+
+// DeleteL2TableEntryIn is mlx5_ifc_delete_l2_table_entry_in_bits.
+var DeleteL2TableEntryIn = struct {
+	Layout
+	TableIndex Field
+}{
+	Layout:     Layout{"delete_l2_table_entry_in", 64, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 96}, {Offset: 0xa0, Width: 8}, {Offset: 0xc0, Width: 320}}},
+	TableIndex: Field{"table_index", 0xa8, 24, 0},
+}
+
+// DeleteL2TableEntryOut is mlx5_ifc_delete_l2_table_entry_out_bits.
+var DeleteL2TableEntryOut = struct {
+	Layout
+}{
+	Layout: Layout{"delete_l2_table_entry_out", 16, nil},
+}
+
+// DestroyCQIn is mlx5_ifc_destroy_cq_in_bits.
+var DestroyCQIn = struct {
+	Layout
+	CQN Field
+}{
+	Layout: Layout{"destroy_cq_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	CQN:    Field{"cqn", 0x48, 24, 0},
+}
+
+// DestroyCQOut is mlx5_ifc_destroy_cq_out_bits.
+var DestroyCQOut = struct {
+	Layout
+}{
+	Layout: Layout{"destroy_cq_out", 16, nil},
+}
+
+// DestroyEQIn is mlx5_ifc_destroy_eq_in_bits.
+var DestroyEQIn = struct {
+	Layout
+	EQNumber Field
+}{
+	Layout:   Layout{"destroy_eq_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 24}, {Offset: 0x60, Width: 32}}},
+	EQNumber: Field{"eq_number", 0x58, 8, 0},
+}
+
+// DestroyEQOut is mlx5_ifc_destroy_eq_out_bits.
+var DestroyEQOut = struct {
+	Layout
+}{
+	Layout: Layout{"destroy_eq_out", 16, nil},
+}
+
+// DestroyMkeyIn is mlx5_ifc_destroy_mkey_in_bits.
+var DestroyMkeyIn = struct {
+	Layout
+	MkeyIndex Field
+}{
+	Layout:    Layout{"destroy_mkey_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	MkeyIndex: Field{"mkey_index", 0x48, 24, 0},
+}
+
+// DestroyMkeyOut is mlx5_ifc_destroy_mkey_out_bits.
+var DestroyMkeyOut = struct {
+	Layout
+}{
+	Layout: Layout{"destroy_mkey_out", 16, nil},
+}
+
+// DestroyQPIn is mlx5_ifc_destroy_qp_in_bits.
+var DestroyQPIn = struct {
+	Layout
+	QPN Field
+}{
+	Layout: Layout{"destroy_qp_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	QPN:    Field{"qpn", 0x48, 24, 0},
+}
+
+// DestroyQPOut is mlx5_ifc_destroy_qp_out_bits.
+var DestroyQPOut = struct {
+	Layout
+}{
+	Layout: Layout{"destroy_qp_out", 16, nil},
+}
+
+// DestroyRMPIn is mlx5_ifc_destroy_rmp_in_bits.
+var DestroyRMPIn = struct {
+	Layout
+	RMPN Field
+}{
+	Layout: Layout{"destroy_rmp_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	RMPN:   Field{"rmpn", 0x48, 24, 0},
+}
+
+// DestroyRMPOut is mlx5_ifc_destroy_rmp_out_bits.
+var DestroyRMPOut = struct {
+	Layout
+}{
+	Layout: Layout{"destroy_rmp_out", 16, nil},
+}
+
+// DisableHCAIn is mlx5_ifc_disable_hca_in_bits.
+var DisableHCAIn = struct {
+	Layout
+}{
+	Layout: Layout{"disable_hca_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 32}}},
+}
+
+// DisableHCAOut is mlx5_ifc_disable_hca_out_bits.
+var DisableHCAOut = struct {
+	Layout
+}{
+	Layout: Layout{"disable_hca_out", 12, nil},
+}
+
+// DtorReg is mlx5_ifc_dtor_reg_bits.
+var DtorReg = struct {
+	Layout
+	PcieToggleTo      Field
+	HealthPollTo      Field
+	FullCrdumpTo      Field
+	FWResetTo         Field
+	FlushOnErrTo      Field
+	PCISyncUpdateTo   Field
+	TearDownTo        Field
+	FsmReactivateTo   Field
+	ReclaimPagesTo    Field
+	ReclaimVfsPagesTo Field
+}{
+	Layout:            Layout{"dtor_reg", 64, nil},
+	PcieToggleTo:      Field{"pcie_toggle_to", 0x20, 32, 0},
+	HealthPollTo:      Field{"health_poll_to", 0xa0, 32, 0},
+	FullCrdumpTo:      Field{"full_crdump_to", 0xc0, 32, 0},
+	FWResetTo:         Field{"fw_reset_to", 0xe0, 32, 0},
+	FlushOnErrTo:      Field{"flush_on_err_to", 0x100, 32, 0},
+	PCISyncUpdateTo:   Field{"pci_sync_update_to", 0x120, 32, 0},
+	TearDownTo:        Field{"tear_down_to", 0x140, 32, 0},
+	FsmReactivateTo:   Field{"fsm_reactivate_to", 0x160, 32, 0},
+	ReclaimPagesTo:    Field{"reclaim_pages_to", 0x180, 32, 0},
+	ReclaimVfsPagesTo: Field{"reclaim_vfs_pages_to", 0x1a0, 32, 0},
+}
+
+// EnableHCAIn is mlx5_ifc_enable_hca_in_bits.
+var EnableHCAIn = struct {
+	Layout
+	FunctionID Field
+}{
+	Layout:     Layout{"enable_hca_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 32}}},
+	FunctionID: Field{"function_id", 0x50, 16, 0},
+}
+
+// EnableHCAOut is mlx5_ifc_enable_hca_out_bits.
+var EnableHCAOut = struct {
+	Layout
+}{
+	Layout: Layout{"enable_hca_out", 12, nil},
+}
+
+// EQC is mlx5_ifc_eqc_bits.
+var EQC = struct {
+	Layout
+	PageOffset  Field
+	LogEQSize   Field
+	UARPage     Field
+	Intr        Field
+	LogPageSize Field
+}{
+	Layout:      Layout{"eqc", 64, nil},
+	PageOffset:  Field{"page_offset", 0x54, 6, 0},
+	LogEQSize:   Field{"log_eq_size", 0x63, 5, 0},
+	UARPage:     Field{"uar_page", 0x68, 24, 0},
+	Intr:        Field{"intr", 0xb4, 12, 0},
+	LogPageSize: Field{"log_page_size", 0xc3, 5, 0},
+}
+
+// Eth2819CntrsGrpDataLayout is mlx5_ifc_eth_2819_cntrs_grp_data_layout_bits.
+var Eth2819CntrsGrpDataLayout = struct {
+	Layout
+	EtherStatsOctetsHigh       Field
+	EtherStatsPktsHigh         Field
+	EtherStatsOversizePktsHigh Field
+}{
+	Layout:                     Layout{"eth_2819_cntrs_grp_data_layout", 248, nil},
+	EtherStatsOctetsHigh:       Field{"ether_stats_octets_high", 0x40, 32, 0},
+	EtherStatsPktsHigh:         Field{"ether_stats_pkts_high", 0x80, 32, 0},
+	EtherStatsOversizePktsHigh: Field{"ether_stats_oversize_pkts_high", 0x1c0, 32, 0},
+}
+
+// Eth2863CntrsGrpDataLayout is mlx5_ifc_eth_2863_cntrs_grp_data_layout_bits.
+var Eth2863CntrsGrpDataLayout = struct {
+	Layout
+	IfInOctetsHigh     Field
+	IfInUcastPktsHigh  Field
+	IfInDiscardsHigh   Field
+	IfOutOctetsHigh    Field
+	IfOutUcastPktsHigh Field
+}{
+	Layout:             Layout{"eth_2863_cntrs_grp_data_layout", 248, nil},
+	IfInOctetsHigh:     Field{"if_in_octets_high", 0x0, 32, 0},
+	IfInUcastPktsHigh:  Field{"if_in_ucast_pkts_high", 0x40, 32, 0},
+	IfInDiscardsHigh:   Field{"if_in_discards_high", 0x80, 32, 0},
+	IfOutOctetsHigh:    Field{"if_out_octets_high", 0x140, 32, 0},
+	IfOutUcastPktsHigh: Field{"if_out_ucast_pkts_high", 0x180, 32, 0},
+}
+
+// Eth8023CntrsGrpDataLayout is mlx5_ifc_eth_802_3_cntrs_grp_data_layout_bits.
+var Eth8023CntrsGrpDataLayout = struct {
+	Layout
+	AFramesTransmittedOkHigh       Field
+	AFramesReceivedOkHigh          Field
+	AOctetsTransmittedOkHigh       Field
+	AOctetsReceivedOkHigh          Field
+	AMulticastFramesXmittedOkHigh  Field
+	ABroadcastFramesXmittedOkHigh  Field
+	AMulticastFramesReceivedOkHigh Field
+	ABroadcastFramesReceivedOkHigh Field
+	AFrameTooLongErrorsHigh        Field
+}{
+	Layout:                         Layout{"eth_802_3_cntrs_grp_data_layout", 248, nil},
+	AFramesTransmittedOkHigh:       Field{"a_frames_transmitted_ok_high", 0x0, 32, 0},
+	AFramesReceivedOkHigh:          Field{"a_frames_received_ok_high", 0x40, 32, 0},
+	AOctetsTransmittedOkHigh:       Field{"a_octets_transmitted_ok_high", 0x100, 32, 0},
+	AOctetsReceivedOkHigh:          Field{"a_octets_received_ok_high", 0x140, 32, 0},
+	AMulticastFramesXmittedOkHigh:  Field{"a_multicast_frames_xmitted_ok_high", 0x180, 32, 0},
+	ABroadcastFramesXmittedOkHigh:  Field{"a_broadcast_frames_xmitted_ok_high", 0x1c0, 32, 0},
+	AMulticastFramesReceivedOkHigh: Field{"a_multicast_frames_received_ok_high", 0x200, 32, 0},
+	ABroadcastFramesReceivedOkHigh: Field{"a_broadcast_frames_received_ok_high", 0x240, 32, 0},
+	AFrameTooLongErrorsHigh:        Field{"a_frame_too_long_errors_high", 0x300, 32, 0},
+}
+
+// FlowTableFieldsSupported is mlx5_ifc_flow_table_fields_supported_bits.
+var FlowTableFieldsSupported = struct {
+	Layout
+	OuterDmac       Field
+	OuterSmac       Field
+	OuterEtherType  Field
+	OuterIPVersion  Field
+	OuterFirstPrio  Field
+	OuterFirstCfi   Field
+	OuterFirstVid   Field
+	OuterSip        Field
+	OuterDip        Field
+	OuterFrag       Field
+	OuterIPProtocol Field
+	OuterIPECN      Field
+	OuterIPDSCP     Field
+	OuterUDPSport   Field
+	OuterUDPDport   Field
+	OuterTCPSport   Field
+	OuterTCPDport   Field
+	OuterTCPFlags   Field
+}{
+	Layout:          Layout{"flow_table_fields_supported", 16, nil},
+	OuterDmac:       Field{"outer_dmac", 0x0, 1, 0},
+	OuterSmac:       Field{"outer_smac", 0x1, 1, 0},
+	OuterEtherType:  Field{"outer_ether_type", 0x2, 1, 0},
+	OuterIPVersion:  Field{"outer_ip_version", 0x3, 1, 0},
+	OuterFirstPrio:  Field{"outer_first_prio", 0x4, 1, 0},
+	OuterFirstCfi:   Field{"outer_first_cfi", 0x5, 1, 0},
+	OuterFirstVid:   Field{"outer_first_vid", 0x6, 1, 0},
+	OuterSip:        Field{"outer_sip", 0xc, 1, 0},
+	OuterDip:        Field{"outer_dip", 0xd, 1, 0},
+	OuterFrag:       Field{"outer_frag", 0xe, 1, 0},
+	OuterIPProtocol: Field{"outer_ip_protocol", 0xf, 1, 0},
+	OuterIPECN:      Field{"outer_ip_ecn", 0x10, 1, 0},
+	OuterIPDSCP:     Field{"outer_ip_dscp", 0x11, 1, 0},
+	OuterUDPSport:   Field{"outer_udp_sport", 0x12, 1, 0},
+	OuterUDPDport:   Field{"outer_udp_dport", 0x13, 1, 0},
+	OuterTCPSport:   Field{"outer_tcp_sport", 0x14, 1, 0},
+	OuterTCPDport:   Field{"outer_tcp_dport", 0x15, 1, 0},
+	OuterTCPFlags:   Field{"outer_tcp_flags", 0x16, 1, 0},
+}
+
+// FlowTableNICCap is mlx5_ifc_flow_table_nic_cap_bits.
+var FlowTableNICCap = struct {
+	Layout
+	FlowTablePropertiesNICReceive Field
+}{
+	Layout:                        Layout{"flow_table_nic_cap", 4096, nil},
+	FlowTablePropertiesNICReceive: Field{"flow_table_properties_nic_receive", 0x200, 512, 0},
+}
+
+// FlowTablePropLayout is mlx5_ifc_flow_table_prop_layout_bits.
+var FlowTablePropLayout = struct {
+	Layout
+	FtSupport               Field
+	FlowModifyEn            Field
+	ModifyRoot              Field
+	IdentifiedMissTableMode Field
+	FlowTableModify         Field
+	ResetRootToDefault      Field
+	LogMaxFtSize            Field
+	MaxFtLevel              Field
+	LogMaxFtNum             Field
+	LogMaxDestination       Field
+	LogMaxFlow              Field
+	FtFieldSupport          Field
+}{
+	Layout:                  Layout{"flow_table_prop_layout", 64, nil},
+	FtSupport:               Field{"ft_support", 0x0, 1, 0},
+	FlowModifyEn:            Field{"flow_modify_en", 0x3, 1, 0},
+	ModifyRoot:              Field{"modify_root", 0x4, 1, 0},
+	IdentifiedMissTableMode: Field{"identified_miss_table_mode", 0x5, 1, 0},
+	FlowTableModify:         Field{"flow_table_modify", 0x6, 1, 0},
+	ResetRootToDefault:      Field{"reset_root_to_default", 0x9, 1, 0},
+	LogMaxFtSize:            Field{"log_max_ft_size", 0x22, 6, 0},
+	MaxFtLevel:              Field{"max_ft_level", 0x38, 8, 0},
+	LogMaxFtNum:             Field{"log_max_ft_num", 0x78, 8, 0},
+	LogMaxDestination:       Field{"log_max_destination", 0x98, 8, 0},
+	LogMaxFlow:              Field{"log_max_flow", 0xb8, 8, 0},
+	FtFieldSupport:          Field{"ft_field_support", 0x100, 128, 0},
+}
+
+// InitHCAIn is mlx5_ifc_init_hca_in_bits.
+var InitHCAIn = struct {
+	Layout
+	SwOwnerID Field
+}{
+	Layout:    Layout{"init_hca_in", 32, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 32}, {Offset: 0x60, Width: 2}, {Offset: 0x70, Width: 16}}},
+	SwOwnerID: Field{"sw_owner_id", 0x80, 128, 32},
+}
+
+// InitHCAOut is mlx5_ifc_init_hca_out_bits.
+var InitHCAOut = struct {
+	Layout
+}{
+	Layout: Layout{"init_hca_out", 16, nil},
+}
+
+// ManagePagesIn is mlx5_ifc_manage_pages_in_bits.
+var ManagePagesIn = struct {
+	Layout
+	FunctionID      Field
+	InputNumEntries Field
+	PAS             Field
+}{
+	Layout:          Layout{"manage_pages_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}}},
+	FunctionID:      Field{"function_id", 0x50, 16, 0},
+	InputNumEntries: Field{"input_num_entries", 0x60, 32, 0},
+	PAS:             Field{"pas", 0x80, 0, 64},
+}
+
+// ManagePagesOut is mlx5_ifc_manage_pages_out_bits.
+var ManagePagesOut = struct {
+	Layout
+	OutputNumEntries Field
+	PAS              Field
+}{
+	Layout:           Layout{"manage_pages_out", 16, nil},
+	OutputNumEntries: Field{"output_num_entries", 0x40, 32, 0},
+	PAS:              Field{"pas", 0x80, 0, 64},
+}
+
+// Mkc is mlx5_ifc_mkc_bits.
+var Mkc = struct {
+	Layout
+	Free                    Field
+	AccessMode42            Field
+	UMREn                   Field
+	A                       Field
+	Rw                      Field
+	Rr                      Field
+	Lw                      Field
+	Lr                      Field
+	AccessMode10            Field
+	QPN                     Field
+	Mkey70                  Field
+	Length64                Field
+	EnRinval                Field
+	PD                      Field
+	StartAddr               Field
+	Len                     Field
+	TranslationsOctwordSize Field
+	LogPageSize             Field
+}{
+	Layout:                  Layout{"mkc", 64, nil},
+	Free:                    Field{"free", 0x1, 1, 0},
+	AccessMode42:            Field{"access_mode_4_2", 0x3, 3, 0},
+	UMREn:                   Field{"umr_en", 0x10, 1, 0},
+	A:                       Field{"a", 0x11, 1, 0},
+	Rw:                      Field{"rw", 0x12, 1, 0},
+	Rr:                      Field{"rr", 0x13, 1, 0},
+	Lw:                      Field{"lw", 0x14, 1, 0},
+	Lr:                      Field{"lr", 0x15, 1, 0},
+	AccessMode10:            Field{"access_mode_1_0", 0x16, 2, 0},
+	QPN:                     Field{"qpn", 0x20, 24, 0},
+	Mkey70:                  Field{"mkey_7_0", 0x38, 8, 0},
+	Length64:                Field{"length64", 0x60, 1, 0},
+	EnRinval:                Field{"en_rinval", 0x67, 1, 0},
+	PD:                      Field{"pd", 0x68, 24, 0},
+	StartAddr:               Field{"start_addr", 0x80, 64, 0},
+	Len:                     Field{"len", 0xc0, 64, 0},
+	TranslationsOctwordSize: Field{"translations_octword_size", 0x1a0, 32, 0},
+	LogPageSize:             Field{"log_page_size", 0x1da, 6, 0},
+}
+
+// ModifyCQIn is mlx5_ifc_modify_cq_in_bits.
+var ModifyCQIn = struct {
+	Layout
+	CQN Field
+}{
+	Layout: Layout{"modify_cq_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x84, Width: 2}, {Offset: 0x8c, Width: 1}, {Offset: 0x98, Width: 6}, {Offset: 0xa0, Width: 32}, {Offset: 0xc0, Width: 20}, {Offset: 0xda, Width: 6}, {Offset: 0xe0, Width: 3}, {Offset: 0x100, Width: 4}, {Offset: 0x140, Width: 3}, {Offset: 0x148, Width: 24}, {Offset: 0x160, Width: 32}, {Offset: 0x180, Width: 8}, {Offset: 0x1a0, Width: 8}, {Offset: 0x1c0, Width: 8}, {Offset: 0x1e0, Width: 8}, {Offset: 0x200, Width: 64}, {Offset: 0x280, Width: 96}, {Offset: 0x2e1, Width: 31}, {Offset: 0x300, Width: 1408}}},
+	CQN:    Field{"cqn", 0x48, 24, 0},
+}
+
+// ModifyCQOut is mlx5_ifc_modify_cq_out_bits.
+var ModifyCQOut = struct {
+	Layout
+}{
+	Layout: Layout{"modify_cq_out", 16, nil},
+}
+
+// ModifyNICVportContextIn is mlx5_ifc_modify_nic_vport_context_in_bits.
+var ModifyNICVportContextIn = struct {
+	Layout
+	VportNumber     Field
+	FieldSelect     Field
+	NICVportContext Field
+}{
+	Layout:          Layout{"modify_nic_vport_context_in", 512, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 18}, {Offset: 0x73, Width: 1}, {Offset: 0x7f, Width: 1}, {Offset: 0x80, Width: 1920}, {Offset: 0x800, Width: 5}, {Offset: 0x808, Width: 21}, {Offset: 0x821, Width: 26}, {Offset: 0x841, Width: 11}, {Offset: 0x860, Width: 160}, {Offset: 0x900, Width: 1}, {Offset: 0x904, Width: 28}, {Offset: 0x920, Width: 16}, {Offset: 0xa00, Width: 320}, {Offset: 0xb50, Width: 1072}, {Offset: 0xf83, Width: 2}, {Offset: 0xf88, Width: 12}, {Offset: 0xfa0, Width: 16}, {Offset: 0xfe0, Width: 32}}},
+	VportNumber:     Field{"vport_number", 0x50, 16, 0},
+	FieldSelect:     Field{"field_select", 0x60, 32, 0},
+	NICVportContext: Field{"nic_vport_context", 0x800, 2048, 0},
+}
+
+// ModifyNICVportContextOut is mlx5_ifc_modify_nic_vport_context_out_bits.
+var ModifyNICVportContextOut = struct {
+	Layout
+}{
+	Layout: Layout{"modify_nic_vport_context_out", 16, nil},
+}
+
+// ModifyNICVportFieldSelect is mlx5_ifc_modify_nic_vport_field_select_bits.
+var ModifyNICVportFieldSelect = struct {
+	Layout
+	DisableUCLocalLb Field
+	DisableMcLocalLb Field
+	NodeGUID         Field
+	PortGUID         Field
+	MTU              Field
+	Promisc          Field
+	PermanentAddress Field
+	AddressesList    Field
+	RoCEEn           Field
+}{
+	Layout:           Layout{"modify_nic_vport_field_select", 4, nil},
+	DisableUCLocalLb: Field{"disable_uc_local_lb", 0x14, 1, 0},
+	DisableMcLocalLb: Field{"disable_mc_local_lb", 0x15, 1, 0},
+	NodeGUID:         Field{"node_guid", 0x16, 1, 0},
+	PortGUID:         Field{"port_guid", 0x17, 1, 0},
+	MTU:              Field{"mtu", 0x19, 1, 0},
+	Promisc:          Field{"promisc", 0x1b, 1, 0},
+	PermanentAddress: Field{"permanent_address", 0x1c, 1, 0},
+	AddressesList:    Field{"addresses_list", 0x1d, 1, 0},
+	RoCEEn:           Field{"roce_en", 0x1e, 1, 0},
+}
+
+// ModifyRMPIn is mlx5_ifc_modify_rmp_in_bits.
+var ModifyRMPIn = struct {
+	Layout
+	RMPN    Field
+	Bitmask Field
+	Ctx     Field
+}{
+	Layout:  Layout{"modify_rmp_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x44, Width: 4}, {Offset: 0x60, Width: 32}, {Offset: 0x80, Width: 32}, {Offset: 0xa0, Width: 31}, {Offset: 0xc0, Width: 64}, {Offset: 0x100, Width: 8}, {Offset: 0x10c, Width: 20}, {Offset: 0x121, Width: 31}, {Offset: 0x140, Width: 320}, {Offset: 0x288, Width: 24}, {Offset: 0x2a4, Width: 7}, {Offset: 0x2c0, Width: 8}, {Offset: 0x2e0, Width: 8}, {Offset: 0x380, Width: 12}, {Offset: 0x390, Width: 3}, {Offset: 0x398, Width: 3}, {Offset: 0x3a2, Width: 1}, {Offset: 0x3a8, Width: 3}, {Offset: 0x3b0, Width: 4}, {Offset: 0x3b9, Width: 4}, {Offset: 0x461, Width: 4}, {Offset: 0x468, Width: 5}, {Offset: 0x470, Width: 6}, {Offset: 0x478, Width: 4}, {Offset: 0x480, Width: 1024}}},
+	RMPN:    Field{"rmpn", 0x48, 24, 0},
+	Bitmask: Field{"bitmask", 0x80, 64, 0},
+	Ctx:     Field{"ctx", 0x100, 1920, 0},
+}
+
+// ModifyRMPOut is mlx5_ifc_modify_rmp_out_bits.
+var ModifyRMPOut = struct {
+	Layout
+}{
+	Layout: Layout{"modify_rmp_out", 16, nil},
+}
+
+// NICVportContext is mlx5_ifc_nic_vport_context_bits.
+var NICVportContext = struct {
+	Layout
+	MinWQEInlineMode     Field
+	DisableMcLocalLb     Field
+	DisableUCLocalLb     Field
+	RoCEEn               Field
+	MTU                  Field
+	SystemImageGUID      Field
+	PortGUID             Field
+	NodeGUID             Field
+	QkeyViolationCounter Field
+	PromiscUC            Field
+	PromiscMc            Field
+	PromiscAll           Field
+	AllowedListType      Field
+	AllowedListSize      Field
+	PermanentAddress     Field
+	CurrentUCMACAddress  Field
+}{
+	Layout:               Layout{"nic_vport_context", 256, nil},
+	MinWQEInlineMode:     Field{"min_wqe_inline_mode", 0x5, 3, 0},
+	DisableMcLocalLb:     Field{"disable_mc_local_lb", 0x1d, 1, 0},
+	DisableUCLocalLb:     Field{"disable_uc_local_lb", 0x1e, 1, 0},
+	RoCEEn:               Field{"roce_en", 0x1f, 1, 0},
+	MTU:                  Field{"mtu", 0x130, 16, 0},
+	SystemImageGUID:      Field{"system_image_guid", 0x140, 64, 0},
+	PortGUID:             Field{"port_guid", 0x180, 64, 0},
+	NodeGUID:             Field{"node_guid", 0x1c0, 64, 0},
+	QkeyViolationCounter: Field{"qkey_violation_counter", 0x340, 16, 0},
+	PromiscUC:            Field{"promisc_uc", 0x780, 1, 0},
+	PromiscMc:            Field{"promisc_mc", 0x781, 1, 0},
+	PromiscAll:           Field{"promisc_all", 0x782, 1, 0},
+	AllowedListType:      Field{"allowed_list_type", 0x785, 3, 0},
+	AllowedListSize:      Field{"allowed_list_size", 0x794, 12, 0},
+	PermanentAddress:     Field{"permanent_address", 0x7a0, 64, 0},
+	CurrentUCMACAddress:  Field{"current_uc_mac_address", 0x800, 0, 64},
+}
+
+// NopIn is mlx5_ifc_nop_in_bits.
+var NopIn = struct {
+	Layout
+	Opcode Field
+	OpMod  Field
+}{
+	Layout: Layout{"nop_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}}},
+	Opcode: Field{"opcode", 0x0, 16, 0},
+	OpMod:  Field{"op_mod", 0x30, 16, 0},
+}
+
+// NopOut is mlx5_ifc_nop_out_bits.
+var NopOut = struct {
+	Layout
+	Status   Field
+	Syndrome Field
+}{
+	Layout:   Layout{"nop_out", 16, nil},
+	Status:   Field{"status", 0x0, 8, 0},
+	Syndrome: Field{"syndrome", 0x20, 32, 0},
+}
+
+// PaosReg is mlx5_ifc_paos_reg_bits.
+var PaosReg = struct {
+	Layout
+	LocalPort   Field
+	AdminStatus Field
+	OperStatus  Field
+	Ase         Field
+}{
+	Layout:      Layout{"paos_reg", 16, nil},
+	LocalPort:   Field{"local_port", 0x8, 8, 0},
+	AdminStatus: Field{"admin_status", 0x14, 4, 0},
+	OperStatus:  Field{"oper_status", 0x1c, 4, 0},
+	Ase:         Field{"ase", 0x20, 1, 0},
+}
+
+// PerProtocolNetworkingOffloadCaps is mlx5_ifc_per_protocol_networking_offload_caps_bits.
+var PerProtocolNetworkingOffloadCaps = struct {
+	Layout
+	CsumCap                 Field
+	VLANCap                 Field
+	SelfLbEnModifiable      Field
+	MaxLsoCap               Field
+	WQEInlineMode           Field
+	RSSIndTblCap            Field
+	RegUMRSQ                Field
+	EnhancedMultiPktSendWQE Field
+}{
+	Layout:                  Layout{"per_protocol_networking_offload_caps", 256, nil},
+	CsumCap:                 Field{"csum_cap", 0x0, 1, 0},
+	VLANCap:                 Field{"vlan_cap", 0x1, 1, 0},
+	SelfLbEnModifiable:      Field{"self_lb_en_modifiable", 0x8, 1, 0},
+	MaxLsoCap:               Field{"max_lso_cap", 0xb, 5, 0},
+	WQEInlineMode:           Field{"wqe_inline_mode", 0x12, 2, 0},
+	RSSIndTblCap:            Field{"rss_ind_tbl_cap", 0x14, 4, 0},
+	RegUMRSQ:                Field{"reg_umr_sq", 0x18, 1, 0},
+	EnhancedMultiPktSendWQE: Field{"enhanced_multi_pkt_send_wqe", 0x1a, 1, 0},
+}
+
+// PmtuReg is mlx5_ifc_pmtu_reg_bits.
+var PmtuReg = struct {
+	Layout
+	LocalPort Field
+	MaxMTU    Field
+	AdminMTU  Field
+	OperMTU   Field
+}{
+	Layout:    Layout{"pmtu_reg", 16, nil},
+	LocalPort: Field{"local_port", 0x8, 8, 0},
+	MaxMTU:    Field{"max_mtu", 0x20, 16, 0},
+	AdminMTU:  Field{"admin_mtu", 0x40, 16, 0},
+	OperMTU:   Field{"oper_mtu", 0x60, 16, 0},
+}
+
+// PpcntReg is mlx5_ifc_ppcnt_reg_bits.
+var PpcntReg = struct {
+	Layout
+	LocalPort  Field
+	Grp        Field
+	CounterSet Field
+}{
+	Layout:     Layout{"ppcnt_reg", 256, nil},
+	LocalPort:  Field{"local_port", 0x8, 8, 0},
+	Grp:        Field{"grp", 0x1a, 6, 0},
+	CounterSet: Field{"counter_set", 0x40, 1984, 0},
+}
+
+// PtysReg is mlx5_ifc_ptys_reg_bits.
+var PtysReg = struct {
+	Layout
+	LocalPort          Field
+	EthProtoCapability Field
+	EthProtoAdmin      Field
+	EthProtoOper       Field
+}{
+	Layout:             Layout{"ptys_reg", 64, nil},
+	LocalPort:          Field{"local_port", 0x8, 8, 0},
+	EthProtoCapability: Field{"eth_proto_capability", 0x60, 32, 0},
+	EthProtoAdmin:      Field{"eth_proto_admin", 0xc0, 32, 0},
+	EthProtoOper:       Field{"eth_proto_oper", 0x120, 32, 0},
+}
+
+// QP2errIn is mlx5_ifc_qp_2err_in_bits.
+var QP2errIn = struct {
+	Layout
+	QPN Field
+}{
+	Layout: Layout{"qp_2err_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	QPN:    Field{"qpn", 0x48, 24, 0},
+}
+
+// QP2errOut is mlx5_ifc_qp_2err_out_bits.
+var QP2errOut = struct {
+	Layout
+}{
+	Layout: Layout{"qp_2err_out", 16, nil},
+}
+
+// QP2rstIn is mlx5_ifc_qp_2rst_in_bits.
+var QP2rstIn = struct {
+	Layout
+	QPN Field
+}{
+	Layout: Layout{"qp_2rst_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	QPN:    Field{"qpn", 0x48, 24, 0},
+}
+
+// QP2rstOut is mlx5_ifc_qp_2rst_out_bits.
+var QP2rstOut = struct {
+	Layout
+}{
+	Layout: Layout{"qp_2rst_out", 16, nil},
+}
+
+// QPC is mlx5_ifc_qpc_bits.
+var QPC = struct {
+	Layout
+	State              Field
+	St                 Field
+	PmState            Field
+	WQSignature        Field
+	PD                 Field
+	MTU                Field
+	LogMsgMax          Field
+	LogRQSize          Field
+	LogRQStride        Field
+	NoSQ               Field
+	LogSQSize          Field
+	TsFormat           Field
+	CounterSetID       Field
+	UARPage            Field
+	UserIndex          Field
+	LogPageSize        Field
+	RemoteQPN          Field
+	PrimaryAddressPath Field
+	LogAckReqFreq      Field
+	LogSraMax          Field
+	RetryCount         Field
+	RNRRetry           Field
+	NextSendPSN        Field
+	CQNSnd             Field
+	DethSqpn           Field
+	LogRraMax          Field
+	AtomicMode         Field
+	Rre                Field
+	Rwe                Field
+	Rae                Field
+	PageOffset         Field
+	MinRNRNak          Field
+	NextRcvPSN         Field
+	CQNRcv             Field
+	DbrAddr            Field
+	QKey               Field
+	RQType             Field
+	SrqnRMPNXrqn       Field
+	HWSQWqebbCounter   Field
+	SwSQWqebbCounter   Field
+	CsReq              Field
+	CsRes              Field
+}{
+	Layout:             Layout{"qpc", 232, nil},
+	State:              Field{"state", 0x0, 4, 0},
+	St:                 Field{"st", 0x8, 8, 0},
+	PmState:            Field{"pm_state", 0x13, 2, 0},
+	WQSignature:        Field{"wq_signature", 0x20, 1, 0},
+	PD:                 Field{"pd", 0x28, 24, 0},
+	MTU:                Field{"mtu", 0x40, 3, 0},
+	LogMsgMax:          Field{"log_msg_max", 0x43, 5, 0},
+	LogRQSize:          Field{"log_rq_size", 0x49, 4, 0},
+	LogRQStride:        Field{"log_rq_stride", 0x4d, 3, 0},
+	NoSQ:               Field{"no_sq", 0x50, 1, 0},
+	LogSQSize:          Field{"log_sq_size", 0x51, 4, 0},
+	TsFormat:           Field{"ts_format", 0x58, 2, 0},
+	CounterSetID:       Field{"counter_set_id", 0x60, 8, 0},
+	UARPage:            Field{"uar_page", 0x68, 24, 0},
+	UserIndex:          Field{"user_index", 0x88, 24, 0},
+	LogPageSize:        Field{"log_page_size", 0xa3, 5, 0},
+	RemoteQPN:          Field{"remote_qpn", 0xa8, 24, 0},
+	PrimaryAddressPath: Field{"primary_address_path", 0xc0, 352, 0},
+	LogAckReqFreq:      Field{"log_ack_req_freq", 0x380, 4, 0},
+	LogSraMax:          Field{"log_sra_max", 0x388, 3, 0},
+	RetryCount:         Field{"retry_count", 0x38d, 3, 0},
+	RNRRetry:           Field{"rnr_retry", 0x390, 3, 0},
+	NextSendPSN:        Field{"next_send_psn", 0x3c8, 24, 0},
+	CQNSnd:             Field{"cqn_snd", 0x3e8, 24, 0},
+	DethSqpn:           Field{"deth_sqpn", 0x408, 24, 0},
+	LogRraMax:          Field{"log_rra_max", 0x488, 3, 0},
+	AtomicMode:         Field{"atomic_mode", 0x48c, 4, 0},
+	Rre:                Field{"rre", 0x490, 1, 0},
+	Rwe:                Field{"rwe", 0x491, 1, 0},
+	Rae:                Field{"rae", 0x492, 1, 0},
+	PageOffset:         Field{"page_offset", 0x494, 6, 0},
+	MinRNRNak:          Field{"min_rnr_nak", 0x4a3, 5, 0},
+	NextRcvPSN:         Field{"next_rcv_psn", 0x4a8, 24, 0},
+	CQNRcv:             Field{"cqn_rcv", 0x4e8, 24, 0},
+	DbrAddr:            Field{"dbr_addr", 0x500, 64, 0},
+	QKey:               Field{"q_key", 0x540, 32, 0},
+	RQType:             Field{"rq_type", 0x565, 3, 0},
+	SrqnRMPNXrqn:       Field{"srqn_rmpn_xrqn", 0x568, 24, 0},
+	HWSQWqebbCounter:   Field{"hw_sq_wqebb_counter", 0x5a0, 16, 0},
+	SwSQWqebbCounter:   Field{"sw_sq_wqebb_counter", 0x5b0, 16, 0},
+	CsReq:              Field{"cs_req", 0x630, 8, 0},
+	CsRes:              Field{"cs_res", 0x638, 8, 0},
+}
+
+// QueryAdapterIn is mlx5_ifc_query_adapter_in_bits.
+var QueryAdapterIn = struct {
+	Layout
+}{
+	Layout: Layout{"query_adapter_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}}},
+}
+
+// QueryAdapterOut is mlx5_ifc_query_adapter_out_bits.
+var QueryAdapterOut = struct {
+	Layout
+	QueryAdapterStruct Field
+}{
+	Layout:             Layout{"query_adapter_out", 272, nil},
+	QueryAdapterStruct: Field{"query_adapter_struct", 0x80, 2048, 0},
+}
+
+// QueryAdapterParamBlock is mlx5_ifc_query_adapter_param_block_bits.
+var QueryAdapterParamBlock = struct {
+	Layout
+	IeeeVendorID Field
+	VsdVendorID  Field
+	VsdContdPsid Field
+}{
+	Layout:       Layout{"query_adapter_param_block", 256, nil},
+	IeeeVendorID: Field{"ieee_vendor_id", 0xc8, 24, 0},
+	VsdVendorID:  Field{"vsd_vendor_id", 0xf0, 16, 0},
+	VsdContdPsid: Field{"vsd_contd_psid", 0x780, 128, 8},
+}
+
+// QueryCQIn is mlx5_ifc_query_cq_in_bits.
+var QueryCQIn = struct {
+	Layout
+	CQN Field
+}{
+	Layout: Layout{"query_cq_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	CQN:    Field{"cqn", 0x48, 24, 0},
+}
+
+// QueryCQOut is mlx5_ifc_query_cq_out_bits.
+var QueryCQOut = struct {
+	Layout
+	CQContext Field
+}{
+	Layout:    Layout{"query_cq_out", 272, nil},
+	CQContext: Field{"cq_context", 0x80, 512, 0},
+}
+
+// QueryHCACapIn is mlx5_ifc_query_hca_cap_in_bits.
+var QueryHCACapIn = struct {
+	Layout
+}{
+	Layout: Layout{"query_hca_cap_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x42, Width: 14}, {Offset: 0x60, Width: 32}}},
+}
+
+// QueryHCACapOut is mlx5_ifc_query_hca_cap_out_bits.
+var QueryHCACapOut = struct {
+	Layout
+	Capability Field
+}{
+	Layout:     Layout{"query_hca_cap_out", 4112, nil},
+	Capability: Field{"capability", 0x80, 32768, 0},
+}
+
+// QueryISSIIn is mlx5_ifc_query_issi_in_bits.
+var QueryISSIIn = struct {
+	Layout
+}{
+	Layout: Layout{"query_issi_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}}},
+}
+
+// QueryISSIOut is mlx5_ifc_query_issi_out_bits.
+var QueryISSIOut = struct {
+	Layout
+	CurrentISSI      Field
+	SupportedISSIDw0 Field
+}{
+	Layout:           Layout{"query_issi_out", 112, nil},
+	CurrentISSI:      Field{"current_issi", 0x50, 16, 0},
+	SupportedISSIDw0: Field{"supported_issi_dw0", 0x360, 32, 0},
+}
+
+// QueryNICVportContextIn is mlx5_ifc_query_nic_vport_context_in_bits.
+var QueryNICVportContextIn = struct {
+	Layout
+	VportNumber     Field
+	AllowedListType Field
+}{
+	Layout:          Layout{"query_nic_vport_context_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 5}, {Offset: 0x68, Width: 24}}},
+	VportNumber:     Field{"vport_number", 0x50, 16, 0},
+	AllowedListType: Field{"allowed_list_type", 0x65, 3, 0},
+}
+
+// QueryNICVportContextOut is mlx5_ifc_query_nic_vport_context_out_bits.
+var QueryNICVportContextOut = struct {
+	Layout
+	NICVportContext Field
+}{
+	Layout:          Layout{"query_nic_vport_context_out", 272, nil},
+	NICVportContext: Field{"nic_vport_context", 0x80, 2048, 0},
+}
+
+// QueryPagesIn is mlx5_ifc_query_pages_in_bits.
+var QueryPagesIn = struct {
+	Layout
+	FunctionID Field
+}{
+	Layout:     Layout{"query_pages_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 32}}},
+	FunctionID: Field{"function_id", 0x50, 16, 0},
+}
+
+// QueryPagesOut is mlx5_ifc_query_pages_out_bits.
+var QueryPagesOut = struct {
+	Layout
+	NumPages Field
+}{
+	Layout:   Layout{"query_pages_out", 16, nil},
+	NumPages: Field{"num_pages", 0x60, 32, 0},
+}
+
+// QueryQCounterIn is mlx5_ifc_query_q_counter_in_bits.
+var QueryQCounterIn = struct {
+	Layout
+	Clear        Field
+	CounterSetID Field
+}{
+	Layout:       Layout{"query_q_counter_in", 32, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 96}, {Offset: 0xc2, Width: 30}, {Offset: 0xe0, Width: 24}}},
+	Clear:        Field{"clear", 0xc0, 1, 0},
+	CounterSetID: Field{"counter_set_id", 0xf8, 8, 0},
+}
+
+// QueryQCounterOut is mlx5_ifc_query_q_counter_out_bits.
+var QueryQCounterOut = struct {
+	Layout
+	RxWriteRequests             Field
+	RxReadRequests              Field
+	RxAtomicRequests            Field
+	OutOfBuffer                 Field
+	OutOfSequence               Field
+	DuplicateRequest            Field
+	RNRNakRetryErr              Field
+	PacketSeqErr                Field
+	ImpliedNakSeqErr            Field
+	LocalAckTimeoutErr          Field
+	ReqRNRRetriesExceeded       Field
+	RespLocalLengthError        Field
+	ReqLocalLengthError         Field
+	LocalOperationError         Field
+	RespLocalProtection         Field
+	ReqLocalProtection          Field
+	RespCQEError                Field
+	ReqCQEError                 Field
+	ReqBadResponse              Field
+	ReqRemoteInvalidRequest     Field
+	RespRemoteInvalidRequest    Field
+	ReqRemoteAccessErrors       Field
+	RespRemoteAccessErrors      Field
+	ReqRemoteOperationErrors    Field
+	ReqTransportRetriesExceeded Field
+	RespCQEFlushError           Field
+	ReqCQEFlushError            Field
+}{
+	Layout:                      Layout{"query_q_counter_out", 256, nil},
+	RxWriteRequests:             Field{"rx_write_requests", 0x80, 32, 0},
+	RxReadRequests:              Field{"rx_read_requests", 0xc0, 32, 0},
+	RxAtomicRequests:            Field{"rx_atomic_requests", 0x100, 32, 0},
+	OutOfBuffer:                 Field{"out_of_buffer", 0x180, 32, 0},
+	OutOfSequence:               Field{"out_of_sequence", 0x1c0, 32, 0},
+	DuplicateRequest:            Field{"duplicate_request", 0x200, 32, 0},
+	RNRNakRetryErr:              Field{"rnr_nak_retry_err", 0x240, 32, 0},
+	PacketSeqErr:                Field{"packet_seq_err", 0x280, 32, 0},
+	ImpliedNakSeqErr:            Field{"implied_nak_seq_err", 0x2c0, 32, 0},
+	LocalAckTimeoutErr:          Field{"local_ack_timeout_err", 0x300, 32, 0},
+	ReqRNRRetriesExceeded:       Field{"req_rnr_retries_exceeded", 0x380, 32, 0},
+	RespLocalLengthError:        Field{"resp_local_length_error", 0x3c0, 32, 0},
+	ReqLocalLengthError:         Field{"req_local_length_error", 0x3e0, 32, 0},
+	LocalOperationError:         Field{"local_operation_error", 0x420, 32, 0},
+	RespLocalProtection:         Field{"resp_local_protection", 0x440, 32, 0},
+	ReqLocalProtection:          Field{"req_local_protection", 0x460, 32, 0},
+	RespCQEError:                Field{"resp_cqe_error", 0x480, 32, 0},
+	ReqCQEError:                 Field{"req_cqe_error", 0x4a0, 32, 0},
+	ReqBadResponse:              Field{"req_bad_response", 0x4e0, 32, 0},
+	ReqRemoteInvalidRequest:     Field{"req_remote_invalid_request", 0x500, 32, 0},
+	RespRemoteInvalidRequest:    Field{"resp_remote_invalid_request", 0x520, 32, 0},
+	ReqRemoteAccessErrors:       Field{"req_remote_access_errors", 0x540, 32, 0},
+	RespRemoteAccessErrors:      Field{"resp_remote_access_errors", 0x560, 32, 0},
+	ReqRemoteOperationErrors:    Field{"req_remote_operation_errors", 0x580, 32, 0},
+	ReqTransportRetriesExceeded: Field{"req_transport_retries_exceeded", 0x5a0, 32, 0},
+	RespCQEFlushError:           Field{"resp_cqe_flush_error", 0x5e0, 32, 0},
+	ReqCQEFlushError:            Field{"req_cqe_flush_error", 0x600, 32, 0},
+}
+
+// QueryQPIn is mlx5_ifc_query_qp_in_bits.
+var QueryQPIn = struct {
+	Layout
+	QPN Field
+}{
+	Layout: Layout{"query_qp_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 7}, {Offset: 0x60, Width: 32}}},
+	QPN:    Field{"qpn", 0x48, 24, 0},
+}
+
+// QueryQPOut is mlx5_ifc_query_qp_out_bits.
+var QueryQPOut = struct {
+	Layout
+	QPC Field
+}{
+	Layout: Layout{"query_qp_out", 464, nil},
+	QPC:    Field{"qpc", 0xc0, 1856, 0},
+}
+
+// QueryRMPIn is mlx5_ifc_query_rmp_in_bits.
+var QueryRMPIn = struct {
+	Layout
+	RMPN Field
+}{
+	Layout: Layout{"query_rmp_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	RMPN:   Field{"rmpn", 0x48, 24, 0},
+}
+
+// QueryRMPOut is mlx5_ifc_query_rmp_out_bits.
+var QueryRMPOut = struct {
+	Layout
+	RMPContext Field
+}{
+	Layout:     Layout{"query_rmp_out", 272, nil},
+	RMPContext: Field{"rmp_context", 0x100, 1920, 0},
+}
+
+// QueryRoCEAddressIn is mlx5_ifc_query_roce_address_in_bits.
+var QueryRoCEAddressIn = struct {
+	Layout
+	RoCEAddressIndex Field
+}{
+	Layout:           Layout{"query_roce_address_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x50, Width: 12}, {Offset: 0x60, Width: 32}}},
+	RoCEAddressIndex: Field{"roce_address_index", 0x40, 16, 0},
+}
+
+// QueryRoCEAddressOut is mlx5_ifc_query_roce_address_out_bits.
+var QueryRoCEAddressOut = struct {
+	Layout
+	RoCEAddress Field
+}{
+	Layout:      Layout{"query_roce_address_out", 48, nil},
+	RoCEAddress: Field{"roce_address", 0x80, 256, 0},
+}
+
+// QuerySpecialContextsIn is mlx5_ifc_query_special_contexts_in_bits.
+var QuerySpecialContextsIn = struct {
+	Layout
+}{
+	Layout: Layout{"query_special_contexts_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}}},
+}
+
+// QuerySpecialContextsOut is mlx5_ifc_query_special_contexts_out_bits.
+var QuerySpecialContextsOut = struct {
+	Layout
+	TerminateScatterListMkey Field
+}{
+	Layout:                   Layout{"query_special_contexts_out", 32, nil},
+	TerminateScatterListMkey: Field{"terminate_scatter_list_mkey", 0xa0, 32, 0},
+}
+
+// QueryVportCounterIn is mlx5_ifc_query_vport_counter_in_bits.
+var QueryVportCounterIn = struct {
+	Layout
+	VportNumber Field
+	Clear       Field
+}{
+	Layout:      Layout{"query_vport_counter_in", 32, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 11}, {Offset: 0x60, Width: 96}, {Offset: 0xc1, Width: 31}, {Offset: 0xe0, Width: 32}}},
+	VportNumber: Field{"vport_number", 0x50, 16, 0},
+	Clear:       Field{"clear", 0xc0, 1, 0},
+}
+
+// QueryVportCounterOut is mlx5_ifc_query_vport_counter_out_bits.
+var QueryVportCounterOut = struct {
+	Layout
+	ReceivedErrors          Field
+	TransmitErrors          Field
+	ReceivedIBUnicast       Field
+	TransmittedIBUnicast    Field
+	ReceivedEthBroadcast    Field
+	TransmittedEthBroadcast Field
+	ReceivedEthUnicast      Field
+	TransmittedEthUnicast   Field
+	ReceivedEthMulticast    Field
+	TransmittedEthMulticast Field
+}{
+	Layout:                  Layout{"query_vport_counter_out", 528, nil},
+	ReceivedErrors:          Field{"received_errors", 0x80, 128, 0},
+	TransmitErrors:          Field{"transmit_errors", 0x100, 128, 0},
+	ReceivedIBUnicast:       Field{"received_ib_unicast", 0x180, 128, 0},
+	TransmittedIBUnicast:    Field{"transmitted_ib_unicast", 0x200, 128, 0},
+	ReceivedEthBroadcast:    Field{"received_eth_broadcast", 0x380, 128, 0},
+	TransmittedEthBroadcast: Field{"transmitted_eth_broadcast", 0x400, 128, 0},
+	ReceivedEthUnicast:      Field{"received_eth_unicast", 0x480, 128, 0},
+	TransmittedEthUnicast:   Field{"transmitted_eth_unicast", 0x500, 128, 0},
+	ReceivedEthMulticast:    Field{"received_eth_multicast", 0x580, 128, 0},
+	TransmittedEthMulticast: Field{"transmitted_eth_multicast", 0x600, 128, 0},
+}
+
+// QueryVportStateIn is mlx5_ifc_query_vport_state_in_bits.
+var QueryVportStateIn = struct {
+	Layout
+}{
+	Layout: Layout{"query_vport_state_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 32}}},
+}
+
+// QueryVportStateOut is mlx5_ifc_query_vport_state_out_bits.
+var QueryVportStateOut = struct {
+	Layout
+	AdminState Field
+	State      Field
+}{
+	Layout:     Layout{"query_vport_state_out", 16, nil},
+	AdminState: Field{"admin_state", 0x78, 4, 0},
+	State:      Field{"state", 0x7c, 4, 0},
+}
+
+// RMPBitmask is mlx5_ifc_rmp_bitmask_bits.
+var RMPBitmask = struct {
+	Layout
+	Lwm Field
+}{
+	Layout: Layout{"rmp_bitmask", 8, nil},
+	Lwm:    Field{"lwm", 0x3f, 1, 0},
+}
+
+// RMPC is mlx5_ifc_rmpc_bits.
+var RMPC = struct {
+	Layout
+	State Field
+	WQ    Field
+}{
+	Layout: Layout{"rmpc", 240, nil},
+	State:  Field{"state", 0x8, 4, 0},
+	WQ:     Field{"wq", 0x180, 1536, 0},
+}
+
+// RoCEAddrLayout is mlx5_ifc_roce_addr_layout_bits.
+var RoCEAddrLayout = struct {
+	Layout
+	SourceL3Address Field
+	VLANValid       Field
+	VLANID          Field
+	SourceMAC4732   Field
+	RoCEL3Type      Field
+	RoCEVersion     Field
+}{
+	Layout:          Layout{"roce_addr_layout", 32, nil},
+	SourceL3Address: Field{"source_l3_address", 0x0, 128, 8},
+	VLANValid:       Field{"vlan_valid", 0x83, 1, 0},
+	VLANID:          Field{"vlan_id", 0x84, 12, 0},
+	SourceMAC4732:   Field{"source_mac_47_32", 0x90, 16, 0},
+	RoCEL3Type:      Field{"roce_l3_type", 0xd4, 4, 0},
+	RoCEVersion:     Field{"roce_version", 0xd8, 8, 0},
+}
+
+// RoCECap is mlx5_ifc_roce_cap_bits.
+var RoCECap = struct {
+	Layout
+	SwRRoCESrcUDPPort      Field
+	FlRCQPWhenRoCEDisabled Field
+	FlRCQPWhenRoCEEnabled  Field
+	L3Type                 Field
+	RoCEVersion            Field
+	RRoCEDestUDPPort       Field
+	RRoCEMaxSrcUDPPort     Field
+	RRoCEMinSrcUDPPort     Field
+	RoCEAddressTableSize   Field
+}{
+	Layout:                 Layout{"roce_cap", 256, nil},
+	SwRRoCESrcUDPPort:      Field{"sw_r_roce_src_udp_port", 0x4, 1, 0},
+	FlRCQPWhenRoCEDisabled: Field{"fl_rc_qp_when_roce_disabled", 0x5, 1, 0},
+	FlRCQPWhenRoCEEnabled:  Field{"fl_rc_qp_when_roce_enabled", 0x6, 1, 0},
+	L3Type:                 Field{"l3_type", 0x8c, 4, 0},
+	RoCEVersion:            Field{"roce_version", 0x98, 8, 0},
+	RRoCEDestUDPPort:       Field{"r_roce_dest_udp_port", 0xb0, 16, 0},
+	RRoCEMaxSrcUDPPort:     Field{"r_roce_max_src_udp_port", 0xc0, 16, 0},
+	RRoCEMinSrcUDPPort:     Field{"r_roce_min_src_udp_port", 0xd0, 16, 0},
+	RoCEAddressTableSize:   Field{"roce_address_table_size", 0xf0, 16, 0},
+}
+
+// Rst2initQPIn is mlx5_ifc_rst2init_qp_in_bits.
+var Rst2initQPIn = struct {
+	Layout
+	QPN          Field
+	OptParamMask Field
+	QPC          Field
+}{
+	Layout:       Layout{"rst2init_qp_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}, {Offset: 0xd0, Width: 2}, {Offset: 0xd5, Width: 1}, {Offset: 0xde, Width: 2}, {Offset: 0xe4, Width: 1}, {Offset: 0xe6, Width: 2}, {Offset: 0x108, Width: 1}, {Offset: 0x115, Width: 1}, {Offset: 0x11a, Width: 1}, {Offset: 0x140, Width: 8}, {Offset: 0x160, Width: 3}, {Offset: 0x182, Width: 14}, {Offset: 0x1c5, Width: 3}, {Offset: 0x1d0, Width: 4}, {Offset: 0x1e0, Width: 4}, {Offset: 0x280, Width: 4}, {Offset: 0x286, Width: 1}, {Offset: 0x2e2, Width: 14}, {Offset: 0x325, Width: 3}, {Offset: 0x330, Width: 4}, {Offset: 0x340, Width: 4}, {Offset: 0x3e0, Width: 4}, {Offset: 0x3e6, Width: 1}, {Offset: 0x444, Width: 4}, {Offset: 0x44b, Width: 2}, {Offset: 0x453, Width: 1}, {Offset: 0x45b, Width: 5}, {Offset: 0x460, Width: 32}, {Offset: 0x480, Width: 8}, {Offset: 0x4a0, Width: 3}, {Offset: 0x4c0, Width: 3}, {Offset: 0x4e0, Width: 32}, {Offset: 0x500, Width: 8}, {Offset: 0x520, Width: 8}, {Offset: 0x540, Width: 8}, {Offset: 0x54b, Width: 1}, {Offset: 0x553, Width: 1}, {Offset: 0x55a, Width: 3}, {Offset: 0x560, Width: 3}, {Offset: 0x580, Width: 8}, {Offset: 0x5a0, Width: 8}, {Offset: 0x620, Width: 5}, {Offset: 0x640, Width: 8}, {Offset: 0x6c0, Width: 32}, {Offset: 0x6e0, Width: 15}, {Offset: 0x740, Width: 3}, {Offset: 0x744, Width: 188}, {Offset: 0x800, Width: 128}}},
+	QPN:          Field{"qpn", 0x48, 24, 0},
+	OptParamMask: Field{"opt_param_mask", 0x80, 32, 0},
+	QPC:          Field{"qpc", 0xc0, 1856, 0},
+}
+
+// Rst2initQPOut is mlx5_ifc_rst2init_qp_out_bits.
+var Rst2initQPOut = struct {
+	Layout
+}{
+	Layout: Layout{"rst2init_qp_out", 16, nil},
+}
+
+// SetDriverVersionIn is mlx5_ifc_set_driver_version_in_bits.
+var SetDriverVersionIn = struct {
+	Layout
+}{
+	Layout: Layout{"set_driver_version_in", 80, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}}},
+}
+
+// SetDriverVersionOut is mlx5_ifc_set_driver_version_out_bits.
+var SetDriverVersionOut = struct {
+	Layout
+}{
+	Layout: Layout{"set_driver_version_out", 16, nil},
+}
+
+// SetHCACapIn is mlx5_ifc_set_hca_cap_in_bits.
+var SetHCACapIn = struct {
+	Layout
+	Capability Field
+}{
+	Layout:     Layout{"set_hca_cap_in", 4112, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x42, Width: 14}, {Offset: 0x60, Width: 32}}},
+	Capability: Field{"capability", 0x80, 32768, 0},
+}
+
+// SetHCACapOut is mlx5_ifc_set_hca_cap_out_bits.
+var SetHCACapOut = struct {
+	Layout
+}{
+	Layout: Layout{"set_hca_cap_out", 16, nil},
+}
+
+// SetISSIIn is mlx5_ifc_set_issi_in_bits.
+var SetISSIIn = struct {
+	Layout
+	CurrentISSI Field
+}{
+	Layout:      Layout{"set_issi_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 16}, {Offset: 0x60, Width: 32}}},
+	CurrentISSI: Field{"current_issi", 0x50, 16, 0},
+}
+
+// SetISSIOut is mlx5_ifc_set_issi_out_bits.
+var SetISSIOut = struct {
+	Layout
+}{
+	Layout: Layout{"set_issi_out", 16, nil},
+}
+
+// SetL2TableEntryIn is mlx5_ifc_set_l2_table_entry_in_bits.
+var SetL2TableEntryIn = struct {
+	Layout
+	TableIndex Field
+	MACAddress Field
+}{
+	Layout:     Layout{"set_l2_table_entry_in", 64, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 96}, {Offset: 0xa0, Width: 8}, {Offset: 0xc0, Width: 32}, {Offset: 0xe0, Width: 16}, {Offset: 0xf2, Width: 1}, {Offset: 0x100, Width: 16}, {Offset: 0x140, Width: 192}}},
+	TableIndex: Field{"table_index", 0xa8, 24, 0},
+	MACAddress: Field{"mac_address", 0x100, 64, 0},
+}
+
+// SetL2TableEntryOut is mlx5_ifc_set_l2_table_entry_out_bits.
+var SetL2TableEntryOut = struct {
+	Layout
+}{
+	Layout: Layout{"set_l2_table_entry_out", 16, nil},
+}
+
+// SetRoCEAddressIn is mlx5_ifc_set_roce_address_in_bits.
+var SetRoCEAddressIn = struct {
+	Layout
+	RoCEAddressIndex Field
+	VhcaPortNum      Field
+	RoCEAddress      Field
+}{
+	Layout:           Layout{"set_roce_address_in", 48, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x50, Width: 12}, {Offset: 0x60, Width: 32}, {Offset: 0x100, Width: 3}, {Offset: 0x140, Width: 20}, {Offset: 0x160, Width: 32}}},
+	RoCEAddressIndex: Field{"roce_address_index", 0x40, 16, 0},
+	VhcaPortNum:      Field{"vhca_port_num", 0x5c, 4, 0},
+	RoCEAddress:      Field{"roce_address", 0x80, 256, 0},
+}
+
+// SetRoCEAddressOut is mlx5_ifc_set_roce_address_out_bits.
+var SetRoCEAddressOut = struct {
+	Layout
+}{
+	Layout: Layout{"set_roce_address_out", 16, nil},
+}
+
+// TeardownHCAIn is mlx5_ifc_teardown_hca_in_bits.
+var TeardownHCAIn = struct {
+	Layout
+	Profile Field
+}{
+	Layout:  Layout{"teardown_hca_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 16}, {Offset: 0x60, Width: 32}}},
+	Profile: Field{"profile", 0x50, 16, 0},
+}
+
+// TeardownHCAOut is mlx5_ifc_teardown_hca_out_bits.
+var TeardownHCAOut = struct {
+	Layout
+}{
+	Layout: Layout{"teardown_hca_out", 16, nil},
+}
+
+// TrafficCounter is mlx5_ifc_traffic_counter_bits.
+var TrafficCounter = struct {
+	Layout
+	Packets Field
+	Octets  Field
+}{
+	Layout:  Layout{"traffic_counter", 16, nil},
+	Packets: Field{"packets", 0x0, 64, 0},
+	Octets:  Field{"octets", 0x40, 64, 0},
+}
+
+// WQ is mlx5_ifc_wq_bits.
+var WQ = struct {
+	Layout
+	WQType      Field
+	WQSignature Field
+	PageOffset  Field
+	Lwm         Field
+	PD          Field
+	DbrAddr     Field
+	LogWQStride Field
+	LogWQPgSz   Field
+	LogWQSz     Field
+	PAS         Field
+}{
+	Layout:      Layout{"wq", 192, nil},
+	WQType:      Field{"wq_type", 0x0, 4, 0},
+	WQSignature: Field{"wq_signature", 0x4, 1, 0},
+	PageOffset:  Field{"page_offset", 0x2b, 5, 0},
+	Lwm:         Field{"lwm", 0x30, 16, 0},
+	PD:          Field{"pd", 0x48, 24, 0},
+	DbrAddr:     Field{"dbr_addr", 0x80, 64, 0},
+	LogWQStride: Field{"log_wq_stride", 0x10c, 4, 0},
+	LogWQPgSz:   Field{"log_wq_pg_sz", 0x113, 5, 0},
+	LogWQSz:     Field{"log_wq_sz", 0x11b, 5, 0},
+	PAS:         Field{"pas", 0x600, 0, 64},
+}
 
 var commandNames = map[uint16]string{
 	0x507: "2ERR_QP",
