@@ -4,35 +4,36 @@ import (
 	"errors"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"testing"
 
 	"pgregory.net/rapid"
 )
 
+const span = 256
+
+type bitmap [span]bool
+
+func (b *bitmap) fits(at, size uint64) bool {
+	return at+size <= span && !slices.Contains(b[at:at+size], false)
+}
+
+func (b *bitmap) set(first, last uint64, to bool) {
+	for i := first; i <= last; i++ {
+		b[i] = to
+	}
+}
+
 // The model is one flag for each address of a small space, at either end of the 64 bits.
 func TestAllocatorAgreesWithBitmap(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		const span = 256
 		base := rapid.SampledFrom([]IOVA{0, math.MaxUint64 - span + 1}).Draw(t, "base")
 		a := NewAllocator([]Range{{base, base + 99}, {base + 120, base + span - 1}})
-		var free [span]bool
-		for i := range free {
-			free[i] = (i < 100 || i >= 120) && base+IOVA(i) != 0
-		}
-		fits := func(at, size uint64) bool {
-			for i := at; i < at+size; i++ {
-				if i >= span || !free[i] {
-					return false
-				}
-			}
-			return true
-		}
-		mark := func(r Range, to bool) {
-			for i := r.First - base; i <= r.Last-base; i++ {
-				free[i] = to
-			}
-		}
+		var free bitmap
+		mark := func(r Range, to bool) { free.set(uint64(r.First-base), uint64(r.Last-base), to) }
+		mark(Range{max(base, 1), base + 99}, true)
+		mark(Range{base + 120, base + span - 1}, true)
 		var live []Range
 		t.Repeat(map[string]func(*rapid.T){
 			"alloc": func(t *rapid.T) {
@@ -40,13 +41,13 @@ func TestAllocatorAgreesWithBitmap(t *testing.T) {
 				iova, err := a.Alloc(size, align)
 				if err != nil {
 					for at := uint64(0); at < span; at += align {
-						if fits(at, size) || !errors.Is(err, ErrNoIOVA) {
+						if free.fits(at, size) || !errors.Is(err, ErrNoIOVA) {
 							t.Fatalf("%v, with room at %d", err, at)
 						}
 					}
 					return
 				}
-				if uint64(iova)%align != 0 || iova < base || !fits(uint64(iova-base), size) {
+				if uint64(iova)%align != 0 || iova < base || !free.fits(uint64(iova-base), size) {
 					t.Fatalf("got %#x", iova)
 				}
 				live = append(live, Range{iova, iova + IOVA(size-1)})

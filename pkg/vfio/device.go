@@ -35,6 +35,7 @@ type Device interface {
 	Info() Info
 
 	// ReadConfig and WriteConfig access configuration space, which is little-endian.
+	// The kernel's Device keeps memory decoding on, without which a window would fault.
 	ReadConfig(offset int, p []byte) error
 	WriteConfig(offset int, p []byte) error
 

@@ -20,7 +20,7 @@ func Register(kind string, open func(Name) (Device, error)) { openers.Store(kind
 // Its one setting is vf_token, which a VF needs if its PF is bound to vfio-pci too.
 func Open(name Name) (Device, error) {
 	if name.Kind == "" {
-		return System{}.open(name)
+		return thisMachine.open(name)
 	}
 	open, ok := openers.Load(name.Kind)
 	switch {
@@ -36,7 +36,7 @@ const tokenSetting = "vf_token"
 
 var uuidPattern = regexp.MustCompile(`^[[:xdigit:]]{8}(-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}$`)
 
-func (s System) open(name Name) (Device, error) {
+func (s system) open(name Name) (Device, error) {
 	if err := name.CheckSettings(tokenSetting); err != nil {
 		return nil, err
 	}
@@ -52,27 +52,32 @@ func (s System) open(name Name) (Device, error) {
 }
 
 // choose returns the address asked for, or else the only one this process can mean.
-func (s System) choose(asked Address, environment []string) (Address, error) {
+func (s system) choose(asked Address, environment []string) (Address, error) {
 	if asked != "" {
 		return ParseAddress(string(asked))
 	}
-	// A pod sees every function of its host in sysfs, so an allocation overrides that view.
-	candidates := allocated(environment)
-	if len(candidates) == 0 {
-		var err error
-		if candidates, err = s.addresses(); err != nil {
-			return "", fmt.Errorf("looking for a card: %w", err)
-		}
-	}
-	candidates = slices.DeleteFunc(candidates, func(a Address) bool { return s.model(a) == "" })
-	ready := slices.DeleteFunc(slices.Clone(candidates), func(a Address) bool { return !isVFIO(s.driver(a)) })
+	candidates, ready, err := s.candidates(environment)
 	switch {
+	case err != nil:
+		return "", err
 	case len(ready) == 1:
 		return ready[0], nil
 	case len(ready) > 1:
 		return "", &AmbiguousError{ready}
 	}
 	return "", &NoDeviceError{candidates}
+}
+
+// candidates returns the ConnectX functions meant for this process, and those of them that vfio-pci has.
+func (s system) candidates(environment []string) (all, ready []Address, err error) {
+	// A pod sees every function of its host in sysfs, so an allocation overrides that view.
+	if all = allocated(environment); len(all) == 0 {
+		if all, err = s.addresses(); err != nil {
+			return nil, nil, fmt.Errorf("looking for a card: %w", err)
+		}
+	}
+	all = slices.DeleteFunc(all, func(a Address) bool { return s.model(a) == "" })
+	return all, slices.DeleteFunc(slices.Clone(all), func(a Address) bool { return !isVFIO(s.driver(a)) }), nil
 }
 
 // allocated returns the functions that Kubernetes' SR-IOV device plugin gave this pod.
