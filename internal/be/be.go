@@ -48,3 +48,11 @@ func Byte(i int, v uint8) uint32 {
 	}
 	return uint32(v) << (8 * i)
 }
+
+// First undoes Pair.
+func First(pair uint64) uint32 {
+	if cpu.IsBigEndian {
+		return uint32(pair >> 32)
+	}
+	return uint32(pair)
+}

@@ -4,197 +4,257 @@ package prm
 
 // Enumerators.
 const (
-	AccessRegisterInOpModWrite              = 0x0        // MLX5_ACCESS_REGISTER_IN_OP_MOD_WRITE
-	CapAtomic                               = 0x3        // MLX5_CAP_ATOMIC
-	CapEswitch                              = 0x9        // MLX5_CAP_ESWITCH
-	CapEswitchFlowTable                     = 0x8        // MLX5_CAP_ESWITCH_FLOW_TABLE
-	CapEthernetOffloads                     = 0x1        // MLX5_CAP_ETHERNET_OFFLOADS
-	CapFlowTable                            = 0x7        // MLX5_CAP_FLOW_TABLE
-	CapGeneral                              = 0x0        // MLX5_CAP_GENERAL
-	CapRoCE                                 = 0x4        // MLX5_CAP_ROCE
-	CmdOp2errQP                             = 0x507      // MLX5_CMD_OP_2ERR_QP
-	CmdOp2rstQP                             = 0x50a      // MLX5_CMD_OP_2RST_QP
-	CmdOpAccessReg                          = 0x805      // MLX5_CMD_OP_ACCESS_REG
-	CmdOpAllocPD                            = 0x800      // MLX5_CMD_OP_ALLOC_PD
-	CmdOpAllocQCounter                      = 0x771      // MLX5_CMD_OP_ALLOC_Q_COUNTER
-	CmdOpAllocUAR                           = 0x802      // MLX5_CMD_OP_ALLOC_UAR
-	CmdOpCreateCQ                           = 0x400      // MLX5_CMD_OP_CREATE_CQ
-	CmdOpCreateEQ                           = 0x301      // MLX5_CMD_OP_CREATE_EQ
-	CmdOpCreateMkey                         = 0x200      // MLX5_CMD_OP_CREATE_MKEY
-	CmdOpCreateQP                           = 0x500      // MLX5_CMD_OP_CREATE_QP
-	CmdOpCreateRMP                          = 0x90c      // MLX5_CMD_OP_CREATE_RMP
-	CmdOpDeallocPD                          = 0x801      // MLX5_CMD_OP_DEALLOC_PD
-	CmdOpDeallocQCounter                    = 0x772      // MLX5_CMD_OP_DEALLOC_Q_COUNTER
-	CmdOpDeallocUAR                         = 0x803      // MLX5_CMD_OP_DEALLOC_UAR
-	CmdOpDeleteL2TableEntry                 = 0x82b      // MLX5_CMD_OP_DELETE_L2_TABLE_ENTRY
-	CmdOpDestroyCQ                          = 0x401      // MLX5_CMD_OP_DESTROY_CQ
-	CmdOpDestroyEQ                          = 0x302      // MLX5_CMD_OP_DESTROY_EQ
-	CmdOpDestroyMkey                        = 0x202      // MLX5_CMD_OP_DESTROY_MKEY
-	CmdOpDestroyQP                          = 0x501      // MLX5_CMD_OP_DESTROY_QP
-	CmdOpDestroyRMP                         = 0x90e      // MLX5_CMD_OP_DESTROY_RMP
-	CmdOpDisableHCA                         = 0x105      // MLX5_CMD_OP_DISABLE_HCA
-	CmdOpEnableHCA                          = 0x104      // MLX5_CMD_OP_ENABLE_HCA
-	CmdOpInit2initQP                        = 0x50e      // MLX5_CMD_OP_INIT2INIT_QP
-	CmdOpInit2rtrQP                         = 0x503      // MLX5_CMD_OP_INIT2RTR_QP
-	CmdOpInitHCA                            = 0x102      // MLX5_CMD_OP_INIT_HCA
-	CmdOpManagePages                        = 0x108      // MLX5_CMD_OP_MANAGE_PAGES
-	CmdOpModifyCQ                           = 0x403      // MLX5_CMD_OP_MODIFY_CQ
-	CmdOpModifyNICVportContext              = 0x755      // MLX5_CMD_OP_MODIFY_NIC_VPORT_CONTEXT
-	CmdOpModifyRMP                          = 0x90d      // MLX5_CMD_OP_MODIFY_RMP
-	CmdOpNop                                = 0x80d      // MLX5_CMD_OP_NOP
-	CmdOpQueryAdapter                       = 0x101      // MLX5_CMD_OP_QUERY_ADAPTER
-	CmdOpQueryCQ                            = 0x402      // MLX5_CMD_OP_QUERY_CQ
-	CmdOpQueryHCACap                        = 0x100      // MLX5_CMD_OP_QUERY_HCA_CAP
-	CmdOpQueryISSI                          = 0x10a      // MLX5_CMD_OP_QUERY_ISSI
-	CmdOpQueryNICVportContext               = 0x754      // MLX5_CMD_OP_QUERY_NIC_VPORT_CONTEXT
-	CmdOpQueryPages                         = 0x107      // MLX5_CMD_OP_QUERY_PAGES
-	CmdOpQueryQP                            = 0x50b      // MLX5_CMD_OP_QUERY_QP
-	CmdOpQueryQCounter                      = 0x773      // MLX5_CMD_OP_QUERY_Q_COUNTER
-	CmdOpQueryRMP                           = 0x90f      // MLX5_CMD_OP_QUERY_RMP
-	CmdOpQueryRoCEAddress                   = 0x760      // MLX5_CMD_OP_QUERY_ROCE_ADDRESS
-	CmdOpQuerySpecialContexts               = 0x203      // MLX5_CMD_OP_QUERY_SPECIAL_CONTEXTS
-	CmdOpQueryVportCounter                  = 0x770      // MLX5_CMD_OP_QUERY_VPORT_COUNTER
-	CmdOpQueryVportState                    = 0x750      // MLX5_CMD_OP_QUERY_VPORT_STATE
-	CmdOpRst2initQP                         = 0x502      // MLX5_CMD_OP_RST2INIT_QP
-	CmdOpRtr2rtsQP                          = 0x504      // MLX5_CMD_OP_RTR2RTS_QP
-	CmdOpRts2rtsQP                          = 0x505      // MLX5_CMD_OP_RTS2RTS_QP
-	CmdOpSetDriverVersion                   = 0x10d      // MLX5_CMD_OP_SET_DRIVER_VERSION
-	CmdOpSetHCACap                          = 0x109      // MLX5_CMD_OP_SET_HCA_CAP
-	CmdOpSetISSI                            = 0x10b      // MLX5_CMD_OP_SET_ISSI
-	CmdOpSetL2TableEntry                    = 0x829      // MLX5_CMD_OP_SET_L2_TABLE_ENTRY
-	CmdOpSetRoCEAddress                     = 0x761      // MLX5_CMD_OP_SET_ROCE_ADDRESS
-	CmdOpTeardownHCA                        = 0x103      // MLX5_CMD_OP_TEARDOWN_HCA
-	CmdStatBadInpLenErr                     = 0x50       // MLX5_CMD_STAT_BAD_INP_LEN_ERR
-	CmdStatBadOpErr                         = 0x2        // MLX5_CMD_STAT_BAD_OP_ERR
-	CmdStatBadOutpLenErr                    = 0x51       // MLX5_CMD_STAT_BAD_OUTP_LEN_ERR
-	CmdStatBadParamErr                      = 0x3        // MLX5_CMD_STAT_BAD_PARAM_ERR
-	CmdStatBadQPStateErr                    = 0x10       // MLX5_CMD_STAT_BAD_QP_STATE_ERR
-	CmdStatBadResErr                        = 0x5        // MLX5_CMD_STAT_BAD_RES_ERR
-	CmdStatBadResStateErr                   = 0x9        // MLX5_CMD_STAT_BAD_RES_STATE_ERR
-	CmdStatBadSysStateErr                   = 0x4        // MLX5_CMD_STAT_BAD_SYS_STATE_ERR
-	CmdStatLimErr                           = 0x8        // MLX5_CMD_STAT_LIM_ERR
-	CmdStatNoResErr                         = 0xf        // MLX5_CMD_STAT_NO_RES_ERR
-	CmdStatResBusy                          = 0x6        // MLX5_CMD_STAT_RES_BUSY
-	CQEReq                                  = 0x0        // MLX5_CQE_REQ
-	CQEReqErr                               = 0xd        // MLX5_CQE_REQ_ERR
-	CQERespErr                              = 0xe        // MLX5_CQE_RESP_ERR
-	CQERespSend                             = 0x2        // MLX5_CQE_RESP_SEND
-	CQERespSendImm                          = 0x3        // MLX5_CQE_RESP_SEND_IMM
-	CQERespSendInv                          = 0x4        // MLX5_CQE_RESP_SEND_INV
-	CQERespWrImm                            = 0x1        // MLX5_CQE_RESP_WR_IMM
-	CQERoCEL3HeaderTypeIpv4                 = 0x2        // MLX5_CQE_ROCE_L3_HEADER_TYPE_IPV4
-	CQERoCEL3HeaderTypeIpv6                 = 0x1        // MLX5_CQE_ROCE_L3_HEADER_TYPE_IPV6
-	CQESyndromeBadRespErr                   = 0x10       // MLX5_CQE_SYNDROME_BAD_RESP_ERR
-	CQESyndromeLocalLengthErr               = 0x1        // MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR
-	CQESyndromeLocalProtErr                 = 0x4        // MLX5_CQE_SYNDROME_LOCAL_PROT_ERR
-	CQESyndromeLocalQPOpErr                 = 0x2        // MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR
-	CQESyndromeMwBindErr                    = 0x6        // MLX5_CQE_SYNDROME_MW_BIND_ERR
-	CQESyndromeRemoteAccessErr              = 0x13       // MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR
-	CQESyndromeRemoteInvalReqErr            = 0x12       // MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR
-	CQESyndromeRemoteOpErr                  = 0x14       // MLX5_CQE_SYNDROME_REMOTE_OP_ERR
-	CQESyndromeRNRRetryExcErr               = 0x16       // MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR
-	CQESyndromeTransportRetryExcErr         = 0x15       // MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR
-	CQESyndromeWrFlushErr                   = 0x5        // MLX5_CQE_SYNDROME_WR_FLUSH_ERR
-	CQErrorSyndromeCQAccessViolationError   = 0x2        // MLX5_CQ_ERROR_SYNDROME_CQ_ACCESS_VIOLATION_ERROR
-	CQErrorSyndromeCQOverrun                = 0x1        // MLX5_CQ_ERROR_SYNDROME_CQ_OVERRUN
-	EthernetExtendedCountersGroup           = 0x5        // MLX5_ETHERNET_EXTENDED_COUNTERS_GROUP
-	EventQueueTypeQP                        = 0x0        // MLX5_EVENT_QUEUE_TYPE_QP
-	EventTypeCmd                            = 0xa        // MLX5_EVENT_TYPE_CMD
-	EventTypeComp                           = 0x0        // MLX5_EVENT_TYPE_COMP
-	EventTypeCQError                        = 0x4        // MLX5_EVENT_TYPE_CQ_ERROR
-	EventTypePageRequest                    = 0xb        // MLX5_EVENT_TYPE_PAGE_REQUEST
-	EventTypePortChange                     = 0x9        // MLX5_EVENT_TYPE_PORT_CHANGE
-	EventTypeSRQLastWQE                     = 0x13       // MLX5_EVENT_TYPE_SRQ_LAST_WQE
-	EventTypeSRQRQLimit                     = 0x14       // MLX5_EVENT_TYPE_SRQ_RQ_LIMIT
-	EventTypeWQAccessError                  = 0x11       // MLX5_EVENT_TYPE_WQ_ACCESS_ERROR
-	EventTypeWQInvalReqError                = 0x10       // MLX5_EVENT_TYPE_WQ_INVAL_REQ_ERROR
-	Ieee8023CountersGroup                   = 0x0        // MLX5_IEEE_802_3_COUNTERS_GROUP
-	InlineModeL2                            = 0x1        // MLX5_INLINE_MODE_L2
-	ManagePagesInOpModAllocationFail        = 0x0        // MLX5_MANAGE_PAGES_IN_OP_MOD_ALLOCATION_FAIL
-	ManagePagesInOpModAllocationSuccess     = 0x1        // MLX5_MANAGE_PAGES_IN_OP_MOD_ALLOCATION_SUCCESS
-	ManagePagesInOpModHCAReturnPages        = 0x2        // MLX5_MANAGE_PAGES_IN_OP_MOD_HCA_RETURN_PAGES
-	MkcAccessModeMTT                        = 0x1        // MLX5_MKC_ACCESS_MODE_MTT
-	MkcAccessModePa                         = 0x0        // MLX5_MKC_ACCESS_MODE_PA
-	MkeyMaskA                               = 0x200000   // MLX5_MKEY_MASK_A
-	MkeyMaskEnRinval                        = 0x100      // MLX5_MKEY_MASK_EN_RINVAL
-	MkeyMaskFree                            = 0x20000000 // MLX5_MKEY_MASK_FREE
-	MkeyMaskKey                             = 0x2000     // MLX5_MKEY_MASK_KEY
-	MkeyMaskLen                             = 0x1        // MLX5_MKEY_MASK_LEN
-	MkeyMaskLr                              = 0x20000    // MLX5_MKEY_MASK_LR
-	MkeyMaskLw                              = 0x40000    // MLX5_MKEY_MASK_LW
-	MkeyMaskPageSize                        = 0x2        // MLX5_MKEY_MASK_PAGE_SIZE
-	MkeyMaskPD                              = 0x80       // MLX5_MKEY_MASK_PD
-	MkeyMaskQPN                             = 0x4000     // MLX5_MKEY_MASK_QPN
-	MkeyMaskRr                              = 0x80000    // MLX5_MKEY_MASK_RR
-	MkeyMaskRw                              = 0x100000   // MLX5_MKEY_MASK_RW
-	MkeyMaskStartAddr                       = 0x40       // MLX5_MKEY_MASK_START_ADDR
-	NonZeroRQ                               = 0x0        // MLX5_NON_ZERO_RQ
-	NvprtListTypeUC                         = 0x0        // MLX5_NVPRT_LIST_TYPE_UC
-	OpcodeAtomicCs                          = 0x11       // MLX5_OPCODE_ATOMIC_CS
-	OpcodeAtomicFa                          = 0x12       // MLX5_OPCODE_ATOMIC_FA
-	OpcodeAtomicMaskedCs                    = 0x14       // MLX5_OPCODE_ATOMIC_MASKED_CS
-	OpcodeAtomicMaskedFa                    = 0x15       // MLX5_OPCODE_ATOMIC_MASKED_FA
-	OpcodeNop                               = 0x0        // MLX5_OPCODE_NOP
-	OpcodeRDMARead                          = 0x10       // MLX5_OPCODE_RDMA_READ
-	OpcodeRDMAWrite                         = 0x8        // MLX5_OPCODE_RDMA_WRITE
-	OpcodeRDMAWriteImm                      = 0x9        // MLX5_OPCODE_RDMA_WRITE_IMM
-	OpcodeSend                              = 0xa        // MLX5_OPCODE_SEND
-	OpcodeSendImm                           = 0xb        // MLX5_OPCODE_SEND_IMM
-	OpcodeSendInval                         = 0x1        // MLX5_OPCODE_SEND_INVAL
-	OpcodeUMR                               = 0x25       // MLX5_OPCODE_UMR
-	PerPriorityCountersGroup                = 0x10       // MLX5_PER_PRIORITY_COUNTERS_GROUP
-	PerTrafficClassCountersGroup            = 0x11       // MLX5_PER_TRAFFIC_CLASS_COUNTERS_GROUP
-	PhysicalLayerCountersGroup              = 0x12       // MLX5_PHYSICAL_LAYER_COUNTERS_GROUP
-	PortChangeSubtypeActive                 = 0x4        // MLX5_PORT_CHANGE_SUBTYPE_ACTIVE
-	PortChangeSubtypeDown                   = 0x1        // MLX5_PORT_CHANGE_SUBTYPE_DOWN
-	PortDown                                = 0x2        // MLX5_PORT_DOWN
-	PortUp                                  = 0x1        // MLX5_PORT_UP
-	QPOptparAltAddrPath                     = 0x1        // MLX5_QP_OPTPAR_ALT_ADDR_PATH
-	QPOptparPkeyIndex                       = 0x10       // MLX5_QP_OPTPAR_PKEY_INDEX
-	QPOptparPmState                         = 0x400      // MLX5_QP_OPTPAR_PM_STATE
-	QPOptparPriPort                         = 0x10000    // MLX5_QP_OPTPAR_PRI_PORT
-	QPOptparQKey                            = 0x20       // MLX5_QP_OPTPAR_Q_KEY
-	QPOptparRae                             = 0x4        // MLX5_QP_OPTPAR_RAE
-	QPOptparRNRTimeout                      = 0x40       // MLX5_QP_OPTPAR_RNR_TIMEOUT
-	QPOptparRre                             = 0x2        // MLX5_QP_OPTPAR_RRE
-	QPOptparRwe                             = 0x8        // MLX5_QP_OPTPAR_RWE
-	QPPmMigrated                            = 0x3        // MLX5_QP_PM_MIGRATED
-	QPStateErr                              = 0x6        // MLX5_QP_STATE_ERR
-	QPStateInit                             = 0x1        // MLX5_QP_STATE_INIT
-	QPStateRst                              = 0x0        // MLX5_QP_STATE_RST
-	QPStateRtr                              = 0x2        // MLX5_QP_STATE_RTR
-	QPStateRts                              = 0x3        // MLX5_QP_STATE_RTS
-	QPStQp1                                 = 0x8        // MLX5_QP_ST_QP1
-	QPStRC                                  = 0x0        // MLX5_QP_ST_RC
-	QPStRegUMR                              = 0xc        // MLX5_QP_ST_REG_UMR
-	QPStUD                                  = 0x2        // MLX5_QP_ST_UD
-	QueryPagesInOpModBootPages              = 0x1        // MLX5_QUERY_PAGES_IN_OP_MOD_BOOT_PAGES
-	QueryPagesInOpModInitPages              = 0x2        // MLX5_QUERY_PAGES_IN_OP_MOD_INIT_PAGES
-	QueryPagesInOpModRegularPages           = 0x3        // MLX5_QUERY_PAGES_IN_OP_MOD_REGULAR_PAGES
-	RegDtor                                 = 0xc00e     // MLX5_REG_DTOR
-	RegHostEndianness                       = 0x7004     // MLX5_REG_HOST_ENDIANNESS
-	RegNodeDesc                             = 0x6001     // MLX5_REG_NODE_DESC
-	RegPaos                                 = 0x5006     // MLX5_REG_PAOS
-	RegPmtu                                 = 0x5003     // MLX5_REG_PMTU
-	RegPpcnt                                = 0x5008     // MLX5_REG_PPCNT
-	RegPtys                                 = 0x5004     // MLX5_REG_PTYS
-	Rfc2819CountersGroup                    = 0x2        // MLX5_RFC_2819_COUNTERS_GROUP
-	Rfc2863CountersGroup                    = 0x1        // MLX5_RFC_2863_COUNTERS_GROUP
-	Rfc3635CountersGroup                    = 0x3        // MLX5_RFC_3635_COUNTERS_GROUP
-	RMPCStateRdy                            = 0x1        // MLX5_RMPC_STATE_RDY
-	RoCEL3TypeIpv4                          = 0x0        // MLX5_ROCE_L3_TYPE_IPV4
-	RoCEVersion2                            = 0x2        // MLX5_ROCE_VERSION_2
-	SRQRQ                                   = 0x1        // MLX5_SRQ_RQ
-	TeardownHCAInProfileGracefulClose       = 0x0        // MLX5_TEARDOWN_HCA_IN_PROFILE_GRACEFUL_CLOSE
-	TeardownHCAInProfilePrepareFastTeardown = 0x2        // MLX5_TEARDOWN_HCA_IN_PROFILE_PREPARE_FAST_TEARDOWN
-	UMRCheckFree                            = 0x40       // MLX5_UMR_CHECK_FREE
-	UMRCheckNotFree                         = 0x20       // MLX5_UMR_CHECK_NOT_FREE
-	UMRInline                               = 0x80       // MLX5_UMR_INLINE
-	UMRTranslationOffsetEn                  = 0x10       // MLX5_UMR_TRANSLATION_OFFSET_EN
-	WQTypeCyclic                            = 0x1        // MLX5_WQ_TYPE_CYCLIC
-	WQTypeLinkedList                        = 0x0        // MLX5_WQ_TYPE_LINKED_LIST
-	WQTypeLinkedListStridingRQ              = 0x2        // MLX5_WQ_TYPE_LINKED_LIST_STRIDING_RQ
-	ZeroLenRQ                               = 0x3        // MLX5_ZERO_LEN_RQ
+	AccessRegisterInOpModRead                        = 0x1        // MLX5_ACCESS_REGISTER_IN_OP_MOD_READ
+	AccessRegisterInOpModWrite                       = 0x0        // MLX5_ACCESS_REGISTER_IN_OP_MOD_WRITE
+	AtomicCapsAtomicSizeQP4Bytes                     = 0x4        // MLX5_ATOMIC_CAPS_ATOMIC_SIZE_QP_4_BYTES
+	AtomicCapsAtomicSizeQP8Bytes                     = 0x8        // MLX5_ATOMIC_CAPS_ATOMIC_SIZE_QP_8_BYTES
+	AtomicOpsCmpSwap                                 = 0x1        // MLX5_ATOMIC_OPS_CMP_SWAP
+	AtomicOpsExtendedCmpSwap                         = 0x4        // MLX5_ATOMIC_OPS_EXTENDED_CMP_SWAP
+	AtomicOpsExtendedFetchAdd                        = 0x8        // MLX5_ATOMIC_OPS_EXTENDED_FETCH_ADD
+	AtomicOpsFetchAdd                                = 0x2        // MLX5_ATOMIC_OPS_FETCH_ADD
+	CapAtomic                                        = 0x3        // MLX5_CAP_ATOMIC
+	CapEswitch                                       = 0x9        // MLX5_CAP_ESWITCH
+	CapEswitchFlowTable                              = 0x8        // MLX5_CAP_ESWITCH_FLOW_TABLE
+	CapEthernetOffloads                              = 0x1        // MLX5_CAP_ETHERNET_OFFLOADS
+	CapFlowTable                                     = 0x7        // MLX5_CAP_FLOW_TABLE
+	CapGeneral                                       = 0x0        // MLX5_CAP_GENERAL
+	CapPortTypeIB                                    = 0x0        // MLX5_CAP_PORT_TYPE_IB
+	CapRoCE                                          = 0x4        // MLX5_CAP_ROCE
+	CmdOp2errQP                                      = 0x507      // MLX5_CMD_OP_2ERR_QP
+	CmdOp2rstQP                                      = 0x50a      // MLX5_CMD_OP_2RST_QP
+	CmdOpAccessReg                                   = 0x805      // MLX5_CMD_OP_ACCESS_REG
+	CmdOpAllocPD                                     = 0x800      // MLX5_CMD_OP_ALLOC_PD
+	CmdOpAllocQCounter                               = 0x771      // MLX5_CMD_OP_ALLOC_Q_COUNTER
+	CmdOpAllocUAR                                    = 0x802      // MLX5_CMD_OP_ALLOC_UAR
+	CmdOpCreateCQ                                    = 0x400      // MLX5_CMD_OP_CREATE_CQ
+	CmdOpCreateEQ                                    = 0x301      // MLX5_CMD_OP_CREATE_EQ
+	CmdOpCreateMkey                                  = 0x200      // MLX5_CMD_OP_CREATE_MKEY
+	CmdOpCreateQP                                    = 0x500      // MLX5_CMD_OP_CREATE_QP
+	CmdOpCreateRMP                                   = 0x90c      // MLX5_CMD_OP_CREATE_RMP
+	CmdOpDeallocPD                                   = 0x801      // MLX5_CMD_OP_DEALLOC_PD
+	CmdOpDeallocQCounter                             = 0x772      // MLX5_CMD_OP_DEALLOC_Q_COUNTER
+	CmdOpDeallocUAR                                  = 0x803      // MLX5_CMD_OP_DEALLOC_UAR
+	CmdOpDeleteL2TableEntry                          = 0x82b      // MLX5_CMD_OP_DELETE_L2_TABLE_ENTRY
+	CmdOpDestroyCQ                                   = 0x401      // MLX5_CMD_OP_DESTROY_CQ
+	CmdOpDestroyEQ                                   = 0x302      // MLX5_CMD_OP_DESTROY_EQ
+	CmdOpDestroyMkey                                 = 0x202      // MLX5_CMD_OP_DESTROY_MKEY
+	CmdOpDestroyQP                                   = 0x501      // MLX5_CMD_OP_DESTROY_QP
+	CmdOpDestroyRMP                                  = 0x90e      // MLX5_CMD_OP_DESTROY_RMP
+	CmdOpDisableHCA                                  = 0x105      // MLX5_CMD_OP_DISABLE_HCA
+	CmdOpEnableHCA                                   = 0x104      // MLX5_CMD_OP_ENABLE_HCA
+	CmdOpInit2initQP                                 = 0x50e      // MLX5_CMD_OP_INIT2INIT_QP
+	CmdOpInit2rtrQP                                  = 0x503      // MLX5_CMD_OP_INIT2RTR_QP
+	CmdOpInitHCA                                     = 0x102      // MLX5_CMD_OP_INIT_HCA
+	CmdOpManagePages                                 = 0x108      // MLX5_CMD_OP_MANAGE_PAGES
+	CmdOpModifyCQ                                    = 0x403      // MLX5_CMD_OP_MODIFY_CQ
+	CmdOpModifyNICVportContext                       = 0x755      // MLX5_CMD_OP_MODIFY_NIC_VPORT_CONTEXT
+	CmdOpModifyRMP                                   = 0x90d      // MLX5_CMD_OP_MODIFY_RMP
+	CmdOpModifyVportState                            = 0x751      // MLX5_CMD_OP_MODIFY_VPORT_STATE
+	CmdOpNop                                         = 0x80d      // MLX5_CMD_OP_NOP
+	CmdOpQueryAdapter                                = 0x101      // MLX5_CMD_OP_QUERY_ADAPTER
+	CmdOpQueryCQ                                     = 0x402      // MLX5_CMD_OP_QUERY_CQ
+	CmdOpQueryHCACap                                 = 0x100      // MLX5_CMD_OP_QUERY_HCA_CAP
+	CmdOpQueryISSI                                   = 0x10a      // MLX5_CMD_OP_QUERY_ISSI
+	CmdOpQueryNICVportContext                        = 0x754      // MLX5_CMD_OP_QUERY_NIC_VPORT_CONTEXT
+	CmdOpQueryPages                                  = 0x107      // MLX5_CMD_OP_QUERY_PAGES
+	CmdOpQueryQP                                     = 0x50b      // MLX5_CMD_OP_QUERY_QP
+	CmdOpQueryQCounter                               = 0x773      // MLX5_CMD_OP_QUERY_Q_COUNTER
+	CmdOpQueryRMP                                    = 0x90f      // MLX5_CMD_OP_QUERY_RMP
+	CmdOpQueryRoCEAddress                            = 0x760      // MLX5_CMD_OP_QUERY_ROCE_ADDRESS
+	CmdOpQuerySpecialContexts                        = 0x203      // MLX5_CMD_OP_QUERY_SPECIAL_CONTEXTS
+	CmdOpQueryVportCounter                           = 0x770      // MLX5_CMD_OP_QUERY_VPORT_COUNTER
+	CmdOpQueryVportState                             = 0x750      // MLX5_CMD_OP_QUERY_VPORT_STATE
+	CmdOpRst2initQP                                  = 0x502      // MLX5_CMD_OP_RST2INIT_QP
+	CmdOpRtr2rtsQP                                   = 0x504      // MLX5_CMD_OP_RTR2RTS_QP
+	CmdOpRts2rtsQP                                   = 0x505      // MLX5_CMD_OP_RTS2RTS_QP
+	CmdOpSetDriverVersion                            = 0x10d      // MLX5_CMD_OP_SET_DRIVER_VERSION
+	CmdOpSetHCACap                                   = 0x109      // MLX5_CMD_OP_SET_HCA_CAP
+	CmdOpSetISSI                                     = 0x10b      // MLX5_CMD_OP_SET_ISSI
+	CmdOpSetL2TableEntry                             = 0x829      // MLX5_CMD_OP_SET_L2_TABLE_ENTRY
+	CmdOpSetRoCEAddress                              = 0x761      // MLX5_CMD_OP_SET_ROCE_ADDRESS
+	CmdOpTeardownHCA                                 = 0x103      // MLX5_CMD_OP_TEARDOWN_HCA
+	CmdQueueEntryTypePcieCmdIfTransport              = 0x7        // MLX5_CMD_QUEUE_ENTRY_TYPE_PCIE_CMD_IF_TRANSPORT
+	CmdStatBadInpLenErr                              = 0x50       // MLX5_CMD_STAT_BAD_INP_LEN_ERR
+	CmdStatBadOpErr                                  = 0x2        // MLX5_CMD_STAT_BAD_OP_ERR
+	CmdStatBadOutpLenErr                             = 0x51       // MLX5_CMD_STAT_BAD_OUTP_LEN_ERR
+	CmdStatBadParamErr                               = 0x3        // MLX5_CMD_STAT_BAD_PARAM_ERR
+	CmdStatBadPktErr                                 = 0x30       // MLX5_CMD_STAT_BAD_PKT_ERR
+	CmdStatBadQPStateErr                             = 0x10       // MLX5_CMD_STAT_BAD_QP_STATE_ERR
+	CmdStatBadResErr                                 = 0x5        // MLX5_CMD_STAT_BAD_RES_ERR
+	CmdStatBadResStateErr                            = 0x9        // MLX5_CMD_STAT_BAD_RES_STATE_ERR
+	CmdStatBadSizeOutsCqesErr                        = 0x40       // MLX5_CMD_STAT_BAD_SIZE_OUTS_CQES_ERR
+	CmdStatBadSysStateErr                            = 0x4        // MLX5_CMD_STAT_BAD_SYS_STATE_ERR
+	CmdStatIntErr                                    = 0x1        // MLX5_CMD_STAT_INT_ERR
+	CmdStatIxErr                                     = 0xa        // MLX5_CMD_STAT_IX_ERR
+	CmdStatLimErr                                    = 0x8        // MLX5_CMD_STAT_LIM_ERR
+	CmdStatNotReady                                  = 0x7        // MLX5_CMD_STAT_NOT_READY
+	CmdStatNoResErr                                  = 0xf        // MLX5_CMD_STAT_NO_RES_ERR
+	CmdStatOk                                        = 0x0        // MLX5_CMD_STAT_OK
+	CmdStatResBusy                                   = 0x6        // MLX5_CMD_STAT_RES_BUSY
+	CQEInvalid                                       = 0xf        // MLX5_CQE_INVALID
+	CQEReq                                           = 0x0        // MLX5_CQE_REQ
+	CQEReqErr                                        = 0xd        // MLX5_CQE_REQ_ERR
+	CQERespErr                                       = 0xe        // MLX5_CQE_RESP_ERR
+	CQERespSend                                      = 0x2        // MLX5_CQE_RESP_SEND
+	CQERespSendImm                                   = 0x3        // MLX5_CQE_RESP_SEND_IMM
+	CQERespSendInv                                   = 0x4        // MLX5_CQE_RESP_SEND_INV
+	CQERespWrImm                                     = 0x1        // MLX5_CQE_RESP_WR_IMM
+	CQERoCEL3HeaderTypeIpv4                          = 0x2        // MLX5_CQE_ROCE_L3_HEADER_TYPE_IPV4
+	CQERoCEL3HeaderTypeIpv6                          = 0x1        // MLX5_CQE_ROCE_L3_HEADER_TYPE_IPV6
+	CQESyndromeBadRespErr                            = 0x10       // MLX5_CQE_SYNDROME_BAD_RESP_ERR
+	CQESyndromeLocalAccessErr                        = 0x11       // MLX5_CQE_SYNDROME_LOCAL_ACCESS_ERR
+	CQESyndromeLocalLengthErr                        = 0x1        // MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR
+	CQESyndromeLocalProtErr                          = 0x4        // MLX5_CQE_SYNDROME_LOCAL_PROT_ERR
+	CQESyndromeLocalQPOpErr                          = 0x2        // MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR
+	CQESyndromeMwBindErr                             = 0x6        // MLX5_CQE_SYNDROME_MW_BIND_ERR
+	CQESyndromeRemoteAbortedErr                      = 0x22       // MLX5_CQE_SYNDROME_REMOTE_ABORTED_ERR
+	CQESyndromeRemoteAccessErr                       = 0x13       // MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR
+	CQESyndromeRemoteInvalReqErr                     = 0x12       // MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR
+	CQESyndromeRemoteOpErr                           = 0x14       // MLX5_CQE_SYNDROME_REMOTE_OP_ERR
+	CQESyndromeRNRRetryExcErr                        = 0x16       // MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR
+	CQESyndromeTransportRetryExcErr                  = 0x15       // MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR
+	CQESyndromeWrFlushErr                            = 0x5        // MLX5_CQE_SYNDROME_WR_FLUSH_ERR
+	CQErrorSyndromeCQAccessViolationError            = 0x2        // MLX5_CQ_ERROR_SYNDROME_CQ_ACCESS_VIOLATION_ERROR
+	CQErrorSyndromeCQOverrun                         = 0x1        // MLX5_CQ_ERROR_SYNDROME_CQ_OVERRUN
+	EthernetExtendedCountersGroup                    = 0x5        // MLX5_ETHERNET_EXTENDED_COUNTERS_GROUP
+	EventQueueTypeQP                                 = 0x0        // MLX5_EVENT_QUEUE_TYPE_QP
+	EventQueueTypeRQ                                 = 0x1        // MLX5_EVENT_QUEUE_TYPE_RQ
+	EventQueueTypeSQ                                 = 0x2        // MLX5_EVENT_QUEUE_TYPE_SQ
+	EventTypeCmd                                     = 0xa        // MLX5_EVENT_TYPE_CMD
+	EventTypeComp                                    = 0x0        // MLX5_EVENT_TYPE_COMP
+	EventTypeCQError                                 = 0x4        // MLX5_EVENT_TYPE_CQ_ERROR
+	EventTypePageRequest                             = 0xb        // MLX5_EVENT_TYPE_PAGE_REQUEST
+	EventTypePortChange                              = 0x9        // MLX5_EVENT_TYPE_PORT_CHANGE
+	EventTypeSRQCatasError                           = 0x12       // MLX5_EVENT_TYPE_SRQ_CATAS_ERROR
+	EventTypeSRQLastWQE                              = 0x13       // MLX5_EVENT_TYPE_SRQ_LAST_WQE
+	EventTypeSRQRQLimit                              = 0x14       // MLX5_EVENT_TYPE_SRQ_RQ_LIMIT
+	EventTypeWQAccessError                           = 0x11       // MLX5_EVENT_TYPE_WQ_ACCESS_ERROR
+	EventTypeWQCatasError                            = 0x5        // MLX5_EVENT_TYPE_WQ_CATAS_ERROR
+	EventTypeWQInvalReqError                         = 0x10       // MLX5_EVENT_TYPE_WQ_INVAL_REQ_ERROR
+	Ieee8023CountersGroup                            = 0x0        // MLX5_IEEE_802_3_COUNTERS_GROUP
+	InitialSegHealthSyndromeAsynchronousEQBufOverrun = 0xc        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_ASYNCHRONOUS_EQ_BUF_OVERRUN
+	InitialSegHealthSyndromeDeadIrisc                = 0x7        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_DEAD_IRISC
+	InitialSegHealthSyndromeEQInv                    = 0xe        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_EQ_INV
+	InitialSegHealthSyndromeEQInErr                  = 0xd        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_EQ_IN_ERR
+	InitialSegHealthSyndromeFfserErr                 = 0xf        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_FFSER_ERR
+	InitialSegHealthSyndromeFWCrcErr                 = 0x9        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_FW_CRC_ERR
+	InitialSegHealthSyndromeFWInternalErr            = 0x1        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_FW_INTERNAL_ERR
+	InitialSegHealthSyndromeHighTempErr              = 0x10       // MLX5_INITIAL_SEG_HEALTH_SYNDROME_HIGH_TEMP_ERR
+	InitialSegHealthSyndromeHWFatalErr               = 0x8        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_HW_FATAL_ERR
+	InitialSegHealthSyndromeIcmFetchPCIErr           = 0xa        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_ICM_FETCH_PCI_ERR
+	InitialSegHealthSyndromeIcmPageErr               = 0xb        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_ICM_PAGE_ERR
+	InitialSegHealthSyndromeIcmPCIPoisonedErr        = 0x12       // MLX5_INITIAL_SEG_HEALTH_SYNDROME_ICM_PCI_POISONED_ERR
+	InitialSegNICInterfaceDisabled                   = 0x1        // MLX5_INITIAL_SEG_NIC_INTERFACE_DISABLED
+	InitialSegNICInterfaceSwReset                    = 0x7        // MLX5_INITIAL_SEG_NIC_INTERFACE_SW_RESET
+	InlineModeL2                                     = 0x1        // MLX5_INLINE_MODE_L2
+	ManagePagesInOpModAllocationFail                 = 0x0        // MLX5_MANAGE_PAGES_IN_OP_MOD_ALLOCATION_FAIL
+	ManagePagesInOpModAllocationSuccess              = 0x1        // MLX5_MANAGE_PAGES_IN_OP_MOD_ALLOCATION_SUCCESS
+	ManagePagesInOpModHCAReturnPages                 = 0x2        // MLX5_MANAGE_PAGES_IN_OP_MOD_HCA_RETURN_PAGES
+	MkcAccessModeMTT                                 = 0x1        // MLX5_MKC_ACCESS_MODE_MTT
+	MkcAccessModePa                                  = 0x0        // MLX5_MKC_ACCESS_MODE_PA
+	MkeyMaskA                                        = 0x200000   // MLX5_MKEY_MASK_A
+	MkeyMaskEnRinval                                 = 0x100      // MLX5_MKEY_MASK_EN_RINVAL
+	MkeyMaskFree                                     = 0x20000000 // MLX5_MKEY_MASK_FREE
+	MkeyMaskKey                                      = 0x2000     // MLX5_MKEY_MASK_KEY
+	MkeyMaskLen                                      = 0x1        // MLX5_MKEY_MASK_LEN
+	MkeyMaskLr                                       = 0x20000    // MLX5_MKEY_MASK_LR
+	MkeyMaskLw                                       = 0x40000    // MLX5_MKEY_MASK_LW
+	MkeyMaskPageSize                                 = 0x2        // MLX5_MKEY_MASK_PAGE_SIZE
+	MkeyMaskPD                                       = 0x80       // MLX5_MKEY_MASK_PD
+	MkeyMaskQPN                                      = 0x4000     // MLX5_MKEY_MASK_QPN
+	MkeyMaskRr                                       = 0x80000    // MLX5_MKEY_MASK_RR
+	MkeyMaskRw                                       = 0x100000   // MLX5_MKEY_MASK_RW
+	MkeyMaskStartAddr                                = 0x40       // MLX5_MKEY_MASK_START_ADDR
+	NonZeroRQ                                        = 0x0        // MLX5_NON_ZERO_RQ
+	NvprtListTypeUC                                  = 0x0        // MLX5_NVPRT_LIST_TYPE_UC
+	OpcodeAtomicCs                                   = 0x11       // MLX5_OPCODE_ATOMIC_CS
+	OpcodeAtomicFa                                   = 0x12       // MLX5_OPCODE_ATOMIC_FA
+	OpcodeAtomicMaskedCs                             = 0x14       // MLX5_OPCODE_ATOMIC_MASKED_CS
+	OpcodeAtomicMaskedFa                             = 0x15       // MLX5_OPCODE_ATOMIC_MASKED_FA
+	OpcodeEnhancedMpsw                               = 0x29       // MLX5_OPCODE_ENHANCED_MPSW
+	OpcodeLso                                        = 0xe        // MLX5_OPCODE_LSO
+	OpcodeNop                                        = 0x0        // MLX5_OPCODE_NOP
+	OpcodeRDMARead                                   = 0x10       // MLX5_OPCODE_RDMA_READ
+	OpcodeRDMAWrite                                  = 0x8        // MLX5_OPCODE_RDMA_WRITE
+	OpcodeRDMAWriteImm                               = 0x9        // MLX5_OPCODE_RDMA_WRITE_IMM
+	OpcodeSend                                       = 0xa        // MLX5_OPCODE_SEND
+	OpcodeSendImm                                    = 0xb        // MLX5_OPCODE_SEND_IMM
+	OpcodeSendInval                                  = 0x1        // MLX5_OPCODE_SEND_INVAL
+	OpcodeUMR                                        = 0x25       // MLX5_OPCODE_UMR
+	PerPriorityCountersGroup                         = 0x10       // MLX5_PER_PRIORITY_COUNTERS_GROUP
+	PerTrafficClassCountersGroup                     = 0x11       // MLX5_PER_TRAFFIC_CLASS_COUNTERS_GROUP
+	PhysicalLayerCountersGroup                       = 0x12       // MLX5_PHYSICAL_LAYER_COUNTERS_GROUP
+	PortChangeSubtypeActive                          = 0x4        // MLX5_PORT_CHANGE_SUBTYPE_ACTIVE
+	PortChangeSubtypeDown                            = 0x1        // MLX5_PORT_CHANGE_SUBTYPE_DOWN
+	PortDown                                         = 0x2        // MLX5_PORT_DOWN
+	PortUp                                           = 0x1        // MLX5_PORT_UP
+	QPCAtomicModeIBSpec                              = 0x1        // MLX5_QPC_ATOMIC_MODE_IB_SPEC
+	QPCAtomicModeUpTo8b                              = 0x3        // MLX5_QPC_ATOMIC_MODE_UP_TO_8B
+	QPCCsResUpTo32b                                  = 0x1        // MLX5_QPC_CS_RES_UP_TO_32B
+	QPCCsResUpTo64b                                  = 0x2        // MLX5_QPC_CS_RES_UP_TO_64B
+	QPCMTU256Bytes                                   = 0x1        // MLX5_QPC_MTU_256_BYTES
+	QPCMTU4kBytes                                    = 0x5        // MLX5_QPC_MTU_4K_BYTES
+	QPCPmStateMigrated                               = 0x3        // MLX5_QPC_PM_STATE_MIGRATED
+	QPCStQp0                                         = 0x7        // MLX5_QPC_ST_QP0
+	QPCStQp1                                         = 0x8        // MLX5_QPC_ST_QP1
+	QPCStRC                                          = 0x0        // MLX5_QPC_ST_RC
+	QPCStUD                                          = 0x2        // MLX5_QPC_ST_UD
+	QPOptparAltAddrPath                              = 0x1        // MLX5_QP_OPTPAR_ALT_ADDR_PATH
+	QPOptparPkeyIndex                                = 0x10       // MLX5_QP_OPTPAR_PKEY_INDEX
+	QPOptparPmState                                  = 0x400      // MLX5_QP_OPTPAR_PM_STATE
+	QPOptparPriPort                                  = 0x10000    // MLX5_QP_OPTPAR_PRI_PORT
+	QPOptparQKey                                     = 0x20       // MLX5_QP_OPTPAR_Q_KEY
+	QPOptparRae                                      = 0x4        // MLX5_QP_OPTPAR_RAE
+	QPOptparRNRTimeout                               = 0x40       // MLX5_QP_OPTPAR_RNR_TIMEOUT
+	QPOptparRre                                      = 0x2        // MLX5_QP_OPTPAR_RRE
+	QPOptparRwe                                      = 0x8        // MLX5_QP_OPTPAR_RWE
+	QPPmMigrated                                     = 0x3        // MLX5_QP_PM_MIGRATED
+	QPStateErr                                       = 0x6        // MLX5_QP_STATE_ERR
+	QPStateInit                                      = 0x1        // MLX5_QP_STATE_INIT
+	QPStateRst                                       = 0x0        // MLX5_QP_STATE_RST
+	QPStateRtr                                       = 0x2        // MLX5_QP_STATE_RTR
+	QPStateRts                                       = 0x3        // MLX5_QP_STATE_RTS
+	QPStQp1                                          = 0x8        // MLX5_QP_ST_QP1
+	QPStRC                                           = 0x0        // MLX5_QP_ST_RC
+	QPStRegUMR                                       = 0xc        // MLX5_QP_ST_REG_UMR
+	QPStUD                                           = 0x2        // MLX5_QP_ST_UD
+	QueryPagesInOpModBootPages                       = 0x1        // MLX5_QUERY_PAGES_IN_OP_MOD_BOOT_PAGES
+	QueryPagesInOpModInitPages                       = 0x2        // MLX5_QUERY_PAGES_IN_OP_MOD_INIT_PAGES
+	QueryPagesInOpModRegularPages                    = 0x3        // MLX5_QUERY_PAGES_IN_OP_MOD_REGULAR_PAGES
+	QueryVportStateOutStateUp                        = 0x1        // MLX5_QUERY_VPORT_STATE_OUT_STATE_UP
+	RcvDbr                                           = 0x0        // MLX5_RCV_DBR
+	RegDtor                                          = 0xc00e     // MLX5_REG_DTOR
+	RegHostEndianness                                = 0x7004     // MLX5_REG_HOST_ENDIANNESS
+	RegNodeDesc                                      = 0x6001     // MLX5_REG_NODE_DESC
+	RegPaos                                          = 0x5006     // MLX5_REG_PAOS
+	RegPmtu                                          = 0x5003     // MLX5_REG_PMTU
+	RegPpcnt                                         = 0x5008     // MLX5_REG_PPCNT
+	RegPtys                                          = 0x5004     // MLX5_REG_PTYS
+	Rfc2819CountersGroup                             = 0x2        // MLX5_RFC_2819_COUNTERS_GROUP
+	Rfc2863CountersGroup                             = 0x1        // MLX5_RFC_2863_COUNTERS_GROUP
+	Rfc3635CountersGroup                             = 0x3        // MLX5_RFC_3635_COUNTERS_GROUP
+	RMPCStateRdy                                     = 0x1        // MLX5_RMPC_STATE_RDY
+	RoCEL3TypeIpv4                                   = 0x0        // MLX5_ROCE_L3_TYPE_IPV4
+	RoCEL3TypeIpv6                                   = 0x1        // MLX5_ROCE_L3_TYPE_IPV6
+	RoCEVersion2                                     = 0x2        // MLX5_ROCE_VERSION_2
+	RoCEVersion2Cap                                  = 0x4        // MLX5_ROCE_VERSION_2_CAP
+	SndDbr                                           = 0x1        // MLX5_SND_DBR
+	SRQRQ                                            = 0x1        // MLX5_SRQ_RQ
+	TeardownHCAInProfileGracefulClose                = 0x0        // MLX5_TEARDOWN_HCA_IN_PROFILE_GRACEFUL_CLOSE
+	TeardownHCAInProfilePrepareFastTeardown          = 0x2        // MLX5_TEARDOWN_HCA_IN_PROFILE_PREPARE_FAST_TEARDOWN
+	TimestampFormatCapFreeRunning                    = 0x0        // MLX5_TIMESTAMP_FORMAT_CAP_FREE_RUNNING
+	TimestampFormatDefault                           = 0x1        // MLX5_TIMESTAMP_FORMAT_DEFAULT
+	UMRCheckFree                                     = 0x40       // MLX5_UMR_CHECK_FREE
+	UMRCheckNotFree                                  = 0x20       // MLX5_UMR_CHECK_NOT_FREE
+	UMRInline                                        = 0x80       // MLX5_UMR_INLINE
+	UMRTranslationOffsetEn                           = 0x10       // MLX5_UMR_TRANSLATION_OFFSET_EN
+	VportAdminStateAuto                              = 0x2        // MLX5_VPORT_ADMIN_STATE_AUTO
+	VportStateOpModUplink                            = 0x2        // MLX5_VPORT_STATE_OP_MOD_UPLINK
+	VportStateOpModVnicVport                         = 0x0        // MLX5_VPORT_STATE_OP_MOD_VNIC_VPORT
+	WQTypeCyclic                                     = 0x1        // MLX5_WQ_TYPE_CYCLIC
+	WQTypeLinkedList                                 = 0x0        // MLX5_WQ_TYPE_LINKED_LIST
+	WQTypeLinkedListStridingRQ                       = 0x2        // MLX5_WQ_TYPE_LINKED_LIST_STRIDING_RQ
+	ZeroLenRQ                                        = 0x3        // MLX5_ZERO_LEN_RQ
 )
 
 // AccessRegisterIn is mlx5_ifc_access_register_in_bits.
@@ -335,10 +395,12 @@ var CmdHCACap = struct {
 	LogMaxQPSz                   Field
 	LogMaxQP                     Field
 	LogMaxSRQ                    Field
+	UplinkFollow                 Field
 	LogMaxCQSz                   Field
 	LogMaxCQ                     Field
 	LogMaxEQSz                   Field
 	LogMaxMkey                   Field
+	TerminateScatterListMkey     Field
 	FastTeardown                 Field
 	LogMaxEQ                     Field
 	LogMaxMrwSz                  Field
@@ -403,6 +465,7 @@ var CmdHCACap = struct {
 	LogMaxRMP                    Field
 	LogMaxRQT                    Field
 	LogMaxRQTSize                Field
+	RoCERwSupported              Field
 	LogMaxStrideSzRQ             Field
 	LogMinStrideSzRQ             Field
 	LogMaxStrideSzSQ             Field
@@ -413,6 +476,7 @@ var CmdHCACap = struct {
 	LogMaxVLANList               Field
 	LogMaxCurrentMcList          Field
 	LogMaxCurrentUCList          Field
+	SQTsFormat                   Field
 	LogMaxL2Table                Field
 	LogUARPageSz                 Field
 	DeviceFrequencyMhz           Field
@@ -430,10 +494,12 @@ var CmdHCACap = struct {
 	LogMaxQPSz:                   Field{"log_max_qp_sz", 0x88, 8, 0},
 	LogMaxQP:                     Field{"log_max_qp", 0x9b, 5, 0},
 	LogMaxSRQ:                    Field{"log_max_srq", 0xab, 5, 0},
+	UplinkFollow:                 Field{"uplink_follow", 0xb1, 1, 0},
 	LogMaxCQSz:                   Field{"log_max_cq_sz", 0xc8, 8, 0},
 	LogMaxCQ:                     Field{"log_max_cq", 0xdb, 5, 0},
 	LogMaxEQSz:                   Field{"log_max_eq_sz", 0xe0, 8, 0},
 	LogMaxMkey:                   Field{"log_max_mkey", 0xea, 6, 0},
+	TerminateScatterListMkey:     Field{"terminate_scatter_list_mkey", 0xf6, 1, 0},
 	FastTeardown:                 Field{"fast_teardown", 0xfb, 1, 0},
 	LogMaxEQ:                     Field{"log_max_eq", 0xfc, 4, 0},
 	LogMaxMrwSz:                  Field{"log_max_mrw_sz", 0x109, 7, 0},
@@ -498,6 +564,7 @@ var CmdHCACap = struct {
 	LogMaxRMP:                    Field{"log_max_rmp", 0x383, 5, 0},
 	LogMaxRQT:                    Field{"log_max_rqt", 0x38b, 5, 0},
 	LogMaxRQTSize:                Field{"log_max_rqt_size", 0x393, 5, 0},
+	RoCERwSupported:              Field{"roce_rw_supported", 0x3a1, 1, 0},
 	LogMaxStrideSzRQ:             Field{"log_max_stride_sz_rq", 0x3a3, 5, 0},
 	LogMinStrideSzRQ:             Field{"log_min_stride_sz_rq", 0x3ab, 5, 0},
 	LogMaxStrideSzSQ:             Field{"log_max_stride_sz_sq", 0x3b3, 5, 0},
@@ -508,6 +575,7 @@ var CmdHCACap = struct {
 	LogMaxVLANList:               Field{"log_max_vlan_list", 0x3eb, 5, 0},
 	LogMaxCurrentMcList:          Field{"log_max_current_mc_list", 0x3f3, 5, 0},
 	LogMaxCurrentUCList:          Field{"log_max_current_uc_list", 0x3fb, 5, 0},
+	SQTsFormat:                   Field{"sq_ts_format", 0x440, 2, 0},
 	LogMaxL2Table:                Field{"log_max_l2_table", 0x483, 5, 0},
 	LogUARPageSz:                 Field{"log_uar_page_sz", 0x490, 16, 0},
 	DeviceFrequencyMhz:           Field{"device_frequency_mhz", 0x4c0, 32, 0},
@@ -518,6 +586,89 @@ var CmdHCACap = struct {
 	CQECompressionMaxNum:         Field{"cqe_compression_max_num", 0x5d0, 16, 0},
 	NumVhcaPorts:                 Field{"num_vhca_ports", 0x610, 8, 0},
 	SwOwnerID:                    Field{"sw_owner_id", 0x61e, 1, 0},
+}
+
+// CmdIfBox is mlx5_ifc_cmd_if_box_bits.
+var CmdIfBox = struct {
+	Layout
+	MailboxData     Field
+	NextPointer6332 Field
+	NextPointer3110 Field
+	BlockNumber     Field
+	Token           Field
+}{
+	Layout:          Layout{"cmd_if_box", 576, nil},
+	MailboxData:     Field{"mailbox_data", 0x0, 4096, 8},
+	NextPointer6332: Field{"next_pointer_63_32", 0x1180, 32, 0},
+	NextPointer3110: Field{"next_pointer_31_10", 0x11a0, 22, 0},
+	BlockNumber:     Field{"block_number", 0x11c0, 32, 0},
+	Token:           Field{"token", 0x11e8, 8, 0},
+}
+
+// CmdIn is mlx5_ifc_cmd_in_bits.
+var CmdIn = struct {
+	Layout
+	Opcode Field
+	OpMod  Field
+}{
+	Layout: Layout{"cmd_in", 8, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}}},
+	Opcode: Field{"opcode", 0x0, 16, 0},
+	OpMod:  Field{"op_mod", 0x30, 16, 0},
+}
+
+// CmdOut is mlx5_ifc_cmd_out_bits.
+var CmdOut = struct {
+	Layout
+	Status   Field
+	Syndrome Field
+}{
+	Layout:   Layout{"cmd_out", 12, nil},
+	Status:   Field{"status", 0x0, 8, 0},
+	Syndrome: Field{"syndrome", 0x20, 32, 0},
+}
+
+// CmdPAS is mlx5_ifc_cmd_pas_bits.
+var CmdPAS = struct {
+	Layout
+	PaH Field
+	PaL Field
+}{
+	Layout: Layout{"cmd_pas", 8, nil},
+	PaH:    Field{"pa_h", 0x0, 32, 0},
+	PaL:    Field{"pa_l", 0x20, 20, 0},
+}
+
+// CmdQueueEntry is mlx5_ifc_cmd_queue_entry_bits.
+var CmdQueueEntry = struct {
+	Layout
+	Type                     Field
+	InputLength              Field
+	InputMailboxPointer6332  Field
+	InputMailboxPointer319   Field
+	CommandInputInlineData   Field
+	CommandOutputInlineData  Field
+	OutputMailboxPointer6332 Field
+	OutputMailboxPointer319  Field
+	OutputLength             Field
+	Token                    Field
+	Signature                Field
+	Status                   Field
+	Ownership                Field
+}{
+	Layout:                   Layout{"cmd_queue_entry", 64, nil},
+	Type:                     Field{"type", 0x0, 8, 0},
+	InputLength:              Field{"input_length", 0x20, 32, 0},
+	InputMailboxPointer6332:  Field{"input_mailbox_pointer_63_32", 0x40, 32, 0},
+	InputMailboxPointer319:   Field{"input_mailbox_pointer_31_9", 0x60, 23, 0},
+	CommandInputInlineData:   Field{"command_input_inline_data", 0x80, 128, 8},
+	CommandOutputInlineData:  Field{"command_output_inline_data", 0x100, 128, 8},
+	OutputMailboxPointer6332: Field{"output_mailbox_pointer_63_32", 0x180, 32, 0},
+	OutputMailboxPointer319:  Field{"output_mailbox_pointer_31_9", 0x1a0, 23, 0},
+	OutputLength:             Field{"output_length", 0x1c0, 32, 0},
+	Token:                    Field{"token", 0x1e0, 8, 0},
+	Signature:                Field{"signature", 0x1e8, 8, 0},
+	Status:                   Field{"status", 0x1f8, 7, 0},
+	Ownership:                Field{"ownership", 0x1ff, 1, 0},
 }
 
 // CQC is mlx5_ifc_cqc_bits.
@@ -884,6 +1035,21 @@ var EQC = struct {
 	LogPageSize: Field{"log_page_size", 0xc3, 5, 0},
 }
 
+// EQE is mlx5_ifc_eqe_bits.
+var EQE = struct {
+	Layout
+	EventType    Field
+	EventSubType Field
+	EventData    Field
+	Owner        Field
+}{
+	Layout:       Layout{"eqe", 64, nil},
+	EventType:    Field{"event_type", 0x8, 8, 0},
+	EventSubType: Field{"event_sub_type", 0x18, 8, 0},
+	EventData:    Field{"event_data", 0x100, 224, 0},
+	Owner:        Field{"owner", 0x1ff, 1, 0},
+}
+
 // Eth2819CntrsGrpDataLayout is mlx5_ifc_eth_2819_cntrs_grp_data_layout_bits.
 var Eth2819CntrsGrpDataLayout = struct {
 	Layout
@@ -1022,6 +1188,35 @@ var FlowTablePropLayout = struct {
 	FtFieldSupport:          Field{"ft_field_support", 0x100, 128, 0},
 }
 
+// HealthBuffer is mlx5_ifc_health_buffer_bits.
+var HealthBuffer = struct {
+	Layout
+	AssertExistptr Field
+	AssertCallra   Field
+	Time           Field
+	FWVersion      Field
+	HWID           Field
+	Rfr            Field
+	Valid          Field
+	Severity       Field
+	IriscIndex     Field
+	Synd           Field
+	ExtSynd        Field
+}{
+	Layout:         Layout{"health_buffer", 64, nil},
+	AssertExistptr: Field{"assert_existptr", 0x100, 32, 0},
+	AssertCallra:   Field{"assert_callra", 0x120, 32, 0},
+	Time:           Field{"time", 0x160, 32, 0},
+	FWVersion:      Field{"fw_version", 0x180, 32, 0},
+	HWID:           Field{"hw_id", 0x1a0, 32, 0},
+	Rfr:            Field{"rfr", 0x1c0, 1, 0},
+	Valid:          Field{"valid", 0x1c4, 1, 0},
+	Severity:       Field{"severity", 0x1c5, 3, 0},
+	IriscIndex:     Field{"irisc_index", 0x1e0, 8, 0},
+	Synd:           Field{"synd", 0x1e8, 8, 0},
+	ExtSynd:        Field{"ext_synd", 0x1f0, 16, 0},
+}
+
 // InitHCAIn is mlx5_ifc_init_hca_in_bits.
 var InitHCAIn = struct {
 	Layout
@@ -1036,6 +1231,48 @@ var InitHCAOut = struct {
 	Layout
 }{
 	Layout: Layout{"init_hca_out", 16, nil},
+}
+
+// InitialSeg is mlx5_ifc_initial_seg_bits.
+var InitialSeg = struct {
+	Layout
+	FWRevMinor            Field
+	FWRevMajor            Field
+	CmdInterfaceRev       Field
+	FWRevSubminor         Field
+	CmdqPhyAddr6332       Field
+	CmdqPhyAddr3112       Field
+	NICInterface          Field
+	LogCmdqSize           Field
+	LogCmdqStride         Field
+	CommandDoorbellVector Field
+	Initializing          Field
+	HealthBuffer          Field
+	HealthCounter         Field
+}{
+	Layout:                Layout{"initial_seg", 16396, nil},
+	FWRevMinor:            Field{"fw_rev_minor", 0x0, 16, 0},
+	FWRevMajor:            Field{"fw_rev_major", 0x10, 16, 0},
+	CmdInterfaceRev:       Field{"cmd_interface_rev", 0x20, 16, 0},
+	FWRevSubminor:         Field{"fw_rev_subminor", 0x30, 16, 0},
+	CmdqPhyAddr6332:       Field{"cmdq_phy_addr_63_32", 0x80, 32, 0},
+	CmdqPhyAddr3112:       Field{"cmdq_phy_addr_31_12", 0xa0, 20, 0},
+	NICInterface:          Field{"nic_interface", 0xb6, 2, 0},
+	LogCmdqSize:           Field{"log_cmdq_size", 0xb8, 4, 0},
+	LogCmdqStride:         Field{"log_cmdq_stride", 0xbc, 4, 0},
+	CommandDoorbellVector: Field{"command_doorbell_vector", 0xc0, 32, 0},
+	Initializing:          Field{"initializing", 0xfe0, 1, 0},
+	HealthBuffer:          Field{"health_buffer", 0x1000, 512, 0},
+	HealthCounter:         Field{"health_counter", 0x8088, 24, 0},
+}
+
+// MACAddressLayout is mlx5_ifc_mac_address_layout_bits.
+var MACAddressLayout = struct {
+	Layout
+	MACAddr4732 Field
+}{
+	Layout:      Layout{"mac_address_layout", 8, nil},
+	MACAddr4732: Field{"mac_addr_47_32", 0x10, 16, 0},
 }
 
 // ManagePagesIn is mlx5_ifc_manage_pages_in_bits.
@@ -1184,6 +1421,15 @@ var ModifyRMPOut = struct {
 	Layout
 }{
 	Layout: Layout{"modify_rmp_out", 16, nil},
+}
+
+// ModifyVportStateIn is mlx5_ifc_modify_vport_state_in_bits.
+var ModifyVportStateIn = struct {
+	Layout
+	AdminState Field
+}{
+	Layout:     Layout{"modify_vport_state_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 24}, {Offset: 0x7c, Width: 4}}},
+	AdminState: Field{"admin_state", 0x78, 4, 0},
 }
 
 // NICVportContext is mlx5_ifc_nic_vport_context_bits.
@@ -1564,10 +1810,12 @@ var QueryPagesIn = struct {
 // QueryPagesOut is mlx5_ifc_query_pages_out_bits.
 var QueryPagesOut = struct {
 	Layout
-	NumPages Field
+	FunctionID Field
+	NumPages   Field
 }{
-	Layout:   Layout{"query_pages_out", 16, nil},
-	NumPages: Field{"num_pages", 0x60, 32, 0},
+	Layout:     Layout{"query_pages_out", 16, nil},
+	FunctionID: Field{"function_id", 0x50, 16, 0},
+	NumPages:   Field{"num_pages", 0x60, 32, 0},
 }
 
 // QueryQCounterIn is mlx5_ifc_query_q_counter_in_bits.
@@ -1813,6 +2061,7 @@ var RoCECap = struct {
 	SwRRoCESrcUDPPort      Field
 	FlRCQPWhenRoCEDisabled Field
 	FlRCQPWhenRoCEEnabled  Field
+	QPTsFormat             Field
 	L3Type                 Field
 	RoCEVersion            Field
 	RRoCEDestUDPPort       Field
@@ -1824,6 +2073,7 @@ var RoCECap = struct {
 	SwRRoCESrcUDPPort:      Field{"sw_r_roce_src_udp_port", 0x4, 1, 0},
 	FlRCQPWhenRoCEDisabled: Field{"fl_rc_qp_when_roce_disabled", 0x5, 1, 0},
 	FlRCQPWhenRoCEEnabled:  Field{"fl_rc_qp_when_roce_enabled", 0x6, 1, 0},
+	QPTsFormat:             Field{"qp_ts_format", 0x1e, 2, 0},
 	L3Type:                 Field{"l3_type", 0x8c, 4, 0},
 	RoCEVersion:            Field{"roce_version", 0x98, 8, 0},
 	RRoCEDestUDPPort:       Field{"r_roce_dest_udp_port", 0xb0, 16, 0},
@@ -1855,8 +2105,10 @@ var Rst2initQPOut = struct {
 // SetDriverVersionIn is mlx5_ifc_set_driver_version_in_bits.
 var SetDriverVersionIn = struct {
 	Layout
+	DriverVersion Field
 }{
-	Layout: Layout{"set_driver_version_in", 80, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}}},
+	Layout:        Layout{"set_driver_version_in", 80, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}}},
+	DriverVersion: Field{"driver_version", 0x80, 512, 8},
 }
 
 // SetDriverVersionOut is mlx5_ifc_set_driver_version_out_bits.
