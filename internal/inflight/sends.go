@@ -1,0 +1,70 @@
+package inflight
+
+import (
+	"github.com/mlx5/mlx5/internal/be"
+	"github.com/mlx5/mlx5/pkg/uar"
+)
+
+// The sizes of a send queue's slots, and of the parts of a request.
+const (
+	BlockSize   = 64
+	SegmentSize = 16
+	// MaxSegments is what the control segment's size field can count.
+	MaxSegments = 63
+	// MaxBlocks is the most that one request takes.
+	MaxBlocks = 16
+)
+
+// Sends is a send queue. Its indexes count blocks, in 16 bits as the card's do.
+//
+// A completion names the first block of its request and ends all earlier ones. It
+// frees only up to that block, which saves keeping sizes: the next frees the rest.
+// So that the size of a request need not be checked against the room either, the
+// ring has MaxBlocks more than Depth.
+type Sends struct {
+	ring
+	Depth uint32 // a request may start while fewer blocks than this are in use
+	Done  uint32 // the first block of the newest request that has ended
+
+	// The cursor's lower bits hold the queue's number, placed so that shifting
+	// it right by 8 gives the start of a control segment.
+	Doorbell uar.Doorbell
+}
+
+// Init adopts a ring.
+func (s *Sends) Init(memory []byte, depth int) {
+	s.ring, s.Depth = newRing(memory, BlockSize), uint32(depth)
+}
+
+// Rewind empties the queue, which the card calls number, and puts the next request at an index.
+func (s *Sends) Rewind(number, index uint32) {
+	s.Doorbell.Cursor, s.Doorbell.Last, s.Done = uint64(index)<<48|uint64(number)<<16, 0, index-1
+	s.Block(s.Done)[0] = 0
+}
+
+// Next is the index at which the next request starts.
+func (s *Sends) Next() uint32 { return uint32(s.Doorbell.Cursor >> 48) }
+
+// Fills reports whether a request of some blocks would leave the queue full.
+// For 0 blocks, that is whether it is full now.
+func (s *Sends) Fills(blocks uint32) bool { return uint32(uint16(s.Next()-s.Done))+blocks > s.Depth }
+
+// oldest is the index of the oldest request in flight, or Next.
+func (s *Sends) oldest() uint32 {
+	return s.Done + max(1, Blocks(uint32(be.Swap64(s.Block(s.Done)[0])&MaxSegments)))
+}
+
+// Idle reports whether no request is in flight.
+func (s *Sends) Idle() bool { return uint16(s.oldest()) == uint16(s.Next()) }
+
+// Abandon ends the oldest request, which the card will never report, and returns its id and opcode.
+func (s *Sends) Abandon() (id uint64, opcode uint8) {
+	s.Done = s.oldest()
+	return *s.ID(s.Done), s.Opcode(s.Done)
+}
+
+// Opcode is that of the request at an index.
+func (s *Sends) Opcode(index uint32) uint8 { return uint8(be.Swap64(s.Block(index)[0]) >> 32) }
+
+// Blocks is how many a request of some segments takes.
+func Blocks(segments uint32) uint32 { return (segments*SegmentSize + BlockSize - 1) / BlockSize }

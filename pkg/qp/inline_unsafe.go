@@ -1,0 +1,54 @@
+package qp
+
+import (
+	"unsafe"
+
+	"github.com/mlx5/mlx5/internal/inflight"
+)
+
+// maxShortInline is the most that putShort takes.
+const maxShortInline = 64
+
+// putShort writes 1 to 64 inline bytes, after the word that counts them, from the
+// start of a segment on. They must not cross the ring's end. It moves two runs that
+// may overlap, and for a constant length all but those moves fold away.
+func putShort(segment *uint64, data []byte) {
+	inlinedDo(func() {
+		type run = [16]byte // a wider assignment would call memmove
+		n := len(data)
+		*(*uint32)(unsafe.Pointer(segment)) = inlineHeader(n)
+		to, from := unsafe.Add(unsafe.Pointer(segment), 4), unsafe.Pointer(unsafe.SliceData(data))
+		switch {
+		case n > 32:
+			*(*run)(to) = *(*run)(from)
+			*(*run)(unsafe.Add(to, 16)) = *(*run)(unsafe.Add(from, 16))
+			*(*run)(unsafe.Add(to, n-32)) = *(*run)(unsafe.Add(from, n-32))
+			*(*run)(unsafe.Add(to, n-16)) = *(*run)(unsafe.Add(from, n-16))
+		case n > 16:
+			*(*run)(to) = *(*run)(from)
+			*(*run)(unsafe.Add(to, n-16)) = *(*run)(unsafe.Add(from, n-16))
+		case n > 8:
+			*(*[8]byte)(to) = *(*[8]byte)(from)
+			*(*[8]byte)(unsafe.Add(to, n-8)) = *(*[8]byte)(unsafe.Add(from, n-8))
+		case n == 8:
+			*(*[8]byte)(to) = *(*[8]byte)(from)
+		case n >= 4:
+			*(*[4]byte)(to) = *(*[4]byte)(from)
+			*(*[4]byte)(unsafe.Add(to, n-4)) = *(*[4]byte)(unsafe.Add(from, n-4))
+		default:
+			*(*byte)(to) = *(*byte)(from)
+			*(*byte)(unsafe.Add(to, n/2)) = *(*byte)(unsafe.Add(from, n/2))
+			*(*byte)(unsafe.Add(to, n-1)) = *(*byte)(unsafe.Add(from, n-1))
+		}
+	})
+}
+
+func inlinedDo(body func()) { body() }
+
+// putVector writes a destination after the control segment, in the widest moves that Go makes in line.
+func putVector(block *inflight.Block, to *Destination) {
+	segments := (*[4]inflight.Segment)(unsafe.Pointer(block))
+	segments[1] = to.vector[0]
+	segments[2] = to.vector[1]
+	segments[3] = to.vector[2]
+}

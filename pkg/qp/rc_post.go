@@ -1,0 +1,131 @@
+package qp
+
+import (
+	"github.com/mlx5/mlx5/internal/inflight"
+	"github.com/mlx5/mlx5/pkg/cq"
+	"github.com/mlx5/mlx5/pkg/hca"
+)
+
+// Send posts a message for the peer's next receive.
+func (q *RC) Send(id uint64, from hca.Span, flags Flags) error {
+	return inlined(func() error {
+		first, second, tag := from.Segment()
+		if !q.gate.admits(tag) || q.sends.Fills(1) {
+			return q.postSpan(id, opSend, from, hca.Remote{}, flags)
+		}
+		block := q.begin(id, opSend, 2, flags, 0)
+		block[2], block[3] = first, second
+		return nil
+	})
+}
+
+// Write posts a write of local memory to the peer's.
+func (q *RC) Write(id uint64, from hca.Span, to hca.Remote, flags Flags) error {
+	return q.transfer(id, opWrite, from, to, flags)
+}
+
+// Read posts a read of the peer's memory into ours.
+func (q *RC) Read(id uint64, into hca.Span, from hca.Remote, flags Flags) error {
+	return q.transfer(id, opRead, into, from, flags)
+}
+
+func (q *RC) transfer(id uint64, op operation, local hca.Span, remote hca.Remote, flags Flags) error {
+	return inlined(func() error {
+		first, second, tag := local.Segment()
+		if !q.gate.admits(tag) || q.sends.Fills(1) {
+			return q.postSpan(id, op, local, remote, flags)
+		}
+		block := q.begin(id, op, 3, flags, 0)
+		block[2], block[3] = remoteWords(remote)
+		block[4], block[5] = first, second
+		return nil
+	})
+}
+
+//go:noinline
+func (q *RC) postSpan(id uint64, op operation, local hca.Span, remote hca.Remote, flags Flags) error {
+	return q.Post(&Request{ID: id, Op: cq.Op(op), Flags: flags, Spans: []hca.Span{local}, Remote: remote})
+}
+
+// SendInline is Send for up to [MaxInline] bytes of any memory, which it copies into
+// the request. That spares the card a read, so small messages arrive sooner.
+func (q *RC) SendInline(id uint64, data []byte, flags Flags) error {
+	return inlined(func() error {
+		segments := uint32(1 + inlineSegments(len(data)))
+		if !q.takesShort(len(data), segments) {
+			return q.postInline(id, opSend, data, hca.Remote{}, flags)
+		}
+		putShort(&q.begin(id, opSend, segments, flags, 0)[2], data)
+		return nil
+	})
+}
+
+// WriteInline is Write for up to [MaxInline] bytes of any memory, which it copies into the request.
+func (q *RC) WriteInline(id uint64, data []byte, to hca.Remote, flags Flags) error {
+	return inlined(func() error {
+		segments := uint32(2 + inlineSegments(len(data)))
+		if !q.takesShort(len(data), segments) {
+			return q.postInline(id, opWrite, data, to, flags)
+		}
+		block := q.begin(id, opWrite, segments, flags, 0)
+		block[2], block[3] = remoteWords(to)
+		putShort(&block[4], data)
+		return nil
+	})
+}
+
+// takesShort reports whether a request of at most two blocks can go in with putShort.
+func (q *RC) takesShort(length int, segments uint32) bool {
+	return inlinedTest(func() bool {
+		blocks := inflight.Blocks(segments)
+		return uint(length-1) < maxShortInline && !q.gate.isShut() && !q.sends.Fills(blocks) &&
+			(blocks == 1 || !q.sends.Last(q.sends.Next()))
+	})
+}
+
+func inlinedTest(body func() bool) bool { return body() }
+
+//go:noinline
+func (q *RC) postInline(id uint64, op operation, data []byte, remote hca.Remote, flags Flags) error {
+	return q.Post(&Request{ID: id, Op: cq.Op(op), Flags: flags, Inline: data, Remote: remote})
+}
+
+// Request is a send, write or read in its general form, for gather lists,
+// immediates and invalidation. Nothing refers to it once it has been posted.
+type Request struct {
+	ID    uint64
+	Op    cq.Op // one of the sends, one of the writes, or cq.OpRead
+	Flags Flags
+
+	// The local data is up to [MaxSpans] spans, or else up to [MaxInline] bytes. A read takes only spans.
+	Spans  []hca.Span
+	Inline []byte
+
+	Remote     hca.Remote    // for writes and reads
+	Immediate  uint32        // for cq.OpSendImmediate and cq.OpWriteImmediate
+	Invalidate hca.RemoteKey // for cq.OpSendInvalidate
+	To         *Destination  // for datagrams
+}
+
+// Post posts a request.
+func (q *RC) Post(r *Request) error {
+	general := request{id: r.ID, op: operation(r.Op), flags: r.Flags, spans: r.Spans, inline: r.Inline, maxLength: hca.MaxMessage}
+	switch r.Op {
+	case cq.OpSend:
+	case cq.OpSendImmediate:
+		general.immediate = r.Immediate
+	case cq.OpSendInvalidate:
+		general.immediate = uint32(r.Invalidate)
+	case cq.OpWriteImmediate:
+		general.immediate = r.Immediate
+		fallthrough
+	case cq.OpWrite, cq.OpRead:
+		if r.Op == cq.OpRead && len(r.Inline) > 0 {
+			return ErrBadRequest
+		}
+		general.header = []inflight.Segment{remoteSegment(r.Remote)}
+	default:
+		return ErrBadRequest
+	}
+	return q.post(&general)
+}
