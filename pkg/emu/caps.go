@@ -115,7 +115,7 @@ func (c *Card) setCaps(cmd *command) error {
 		f.Set(updated, f.Get(given))
 	}
 	for i := range expected {
-		if differ := expected[i] ^ given[i]; differ != 0 && (kind != capAtomic || given[i] != 0) {
+		if differ := expected[i] ^ given[i]; differ != 0 && (kind != capAtomic || differ&given[i] != 0) {
 			return refuse(badParameter, "read-only bits %#02x of byte %#x differ from the current capabilities", differ, i)
 		}
 	}

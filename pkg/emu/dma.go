@@ -103,8 +103,8 @@ func (c *Card) MapDMA(iova vfio.IOVA, memory []byte, access vfio.Access) error {
 	switch {
 	case c.closed:
 		return os.ErrClosed
-	case size == 0 || (uint64(iova)|size|uint64(pages.Address(memory)))%uint64(c.config.PageSize) != 0:
-		return fmt.Errorf("emu: %d bytes at address %#x and IOVA %#x are not whole pages of %d bytes: %w",
+	case size == 0 || (uint64(iova)^uint64(pages.Address(memory)))%uint64(c.config.PageSize) != 0:
+		return fmt.Errorf("emu: %d bytes at address %#x and IOVA %#x do not lie alike in pages of %d bytes: %w",
 			size, pages.Address(memory), uint64(iova), c.config.PageSize, syscall.EINVAL)
 	case access != vfio.ReadOnly && access != vfio.ReadWrite:
 		return fmt.Errorf("emu: mapping with no access: %w", syscall.EINVAL)
