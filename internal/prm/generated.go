@@ -4,6 +4,15 @@ package prm
 
 // Enumerators.
 const (
+	CQEL2Ok                                          = 0x1        // CQE_L2_OK
+	CQEL3Ok                                          = 0x2        // CQE_L3_OK
+	CQEL4HdrTypeTCPAckAndData                        = 0x4        // CQE_L4_HDR_TYPE_TCP_ACK_AND_DATA
+	CQEL4HdrTypeTCPAckNoData                         = 0x3        // CQE_L4_HDR_TYPE_TCP_ACK_NO_DATA
+	CQEL4HdrTypeTCPNoAck                             = 0x1        // CQE_L4_HDR_TYPE_TCP_NO_ACK
+	CQEL4HdrTypeUDP                                  = 0x2        // CQE_L4_HDR_TYPE_UDP
+	CQEL4Ok                                          = 0x4        // CQE_L4_OK
+	CQERSSIpv4                                       = 0x1        // CQE_RSS_IPV4
+	CQERSSL4TCP                                      = 0x1        // CQE_RSS_L4_TCP
 	AccessRegisterInOpModRead                        = 0x1        // MLX5_ACCESS_REGISTER_IN_OP_MOD_READ
 	AccessRegisterInOpModWrite                       = 0x0        // MLX5_ACCESS_REGISTER_IN_OP_MOD_WRITE
 	AtomicCapsAtomicSizeQP4Bytes                     = 0x4        // MLX5_ATOMIC_CAPS_ATOMIC_SIZE_QP_4_BYTES
@@ -25,21 +34,38 @@ const (
 	CmdOpAccessReg                                   = 0x805      // MLX5_CMD_OP_ACCESS_REG
 	CmdOpAllocPD                                     = 0x800      // MLX5_CMD_OP_ALLOC_PD
 	CmdOpAllocQCounter                               = 0x771      // MLX5_CMD_OP_ALLOC_Q_COUNTER
+	CmdOpAllocTransportDomain                        = 0x816      // MLX5_CMD_OP_ALLOC_TRANSPORT_DOMAIN
 	CmdOpAllocUAR                                    = 0x802      // MLX5_CMD_OP_ALLOC_UAR
 	CmdOpCreateCQ                                    = 0x400      // MLX5_CMD_OP_CREATE_CQ
 	CmdOpCreateEQ                                    = 0x301      // MLX5_CMD_OP_CREATE_EQ
+	CmdOpCreateFlowGroup                             = 0x933      // MLX5_CMD_OP_CREATE_FLOW_GROUP
+	CmdOpCreateFlowTable                             = 0x930      // MLX5_CMD_OP_CREATE_FLOW_TABLE
 	CmdOpCreateMkey                                  = 0x200      // MLX5_CMD_OP_CREATE_MKEY
 	CmdOpCreateQP                                    = 0x500      // MLX5_CMD_OP_CREATE_QP
 	CmdOpCreateRMP                                   = 0x90c      // MLX5_CMD_OP_CREATE_RMP
+	CmdOpCreateRQ                                    = 0x908      // MLX5_CMD_OP_CREATE_RQ
+	CmdOpCreateRQT                                   = 0x916      // MLX5_CMD_OP_CREATE_RQT
+	CmdOpCreateSQ                                    = 0x904      // MLX5_CMD_OP_CREATE_SQ
+	CmdOpCreateTIR                                   = 0x900      // MLX5_CMD_OP_CREATE_TIR
+	CmdOpCreateTIS                                   = 0x912      // MLX5_CMD_OP_CREATE_TIS
 	CmdOpDeallocPD                                   = 0x801      // MLX5_CMD_OP_DEALLOC_PD
 	CmdOpDeallocQCounter                             = 0x772      // MLX5_CMD_OP_DEALLOC_Q_COUNTER
+	CmdOpDeallocTransportDomain                      = 0x817      // MLX5_CMD_OP_DEALLOC_TRANSPORT_DOMAIN
 	CmdOpDeallocUAR                                  = 0x803      // MLX5_CMD_OP_DEALLOC_UAR
+	CmdOpDeleteFlowTableEntry                        = 0x938      // MLX5_CMD_OP_DELETE_FLOW_TABLE_ENTRY
 	CmdOpDeleteL2TableEntry                          = 0x82b      // MLX5_CMD_OP_DELETE_L2_TABLE_ENTRY
 	CmdOpDestroyCQ                                   = 0x401      // MLX5_CMD_OP_DESTROY_CQ
 	CmdOpDestroyEQ                                   = 0x302      // MLX5_CMD_OP_DESTROY_EQ
+	CmdOpDestroyFlowGroup                            = 0x934      // MLX5_CMD_OP_DESTROY_FLOW_GROUP
+	CmdOpDestroyFlowTable                            = 0x931      // MLX5_CMD_OP_DESTROY_FLOW_TABLE
 	CmdOpDestroyMkey                                 = 0x202      // MLX5_CMD_OP_DESTROY_MKEY
 	CmdOpDestroyQP                                   = 0x501      // MLX5_CMD_OP_DESTROY_QP
 	CmdOpDestroyRMP                                  = 0x90e      // MLX5_CMD_OP_DESTROY_RMP
+	CmdOpDestroyRQ                                   = 0x90a      // MLX5_CMD_OP_DESTROY_RQ
+	CmdOpDestroyRQT                                  = 0x918      // MLX5_CMD_OP_DESTROY_RQT
+	CmdOpDestroySQ                                   = 0x906      // MLX5_CMD_OP_DESTROY_SQ
+	CmdOpDestroyTIR                                  = 0x902      // MLX5_CMD_OP_DESTROY_TIR
+	CmdOpDestroyTIS                                  = 0x914      // MLX5_CMD_OP_DESTROY_TIS
 	CmdOpDisableHCA                                  = 0x105      // MLX5_CMD_OP_DISABLE_HCA
 	CmdOpEnableHCA                                   = 0x104      // MLX5_CMD_OP_ENABLE_HCA
 	CmdOpInit2initQP                                 = 0x50e      // MLX5_CMD_OP_INIT2INIT_QP
@@ -47,8 +73,13 @@ const (
 	CmdOpInitHCA                                     = 0x102      // MLX5_CMD_OP_INIT_HCA
 	CmdOpManagePages                                 = 0x108      // MLX5_CMD_OP_MANAGE_PAGES
 	CmdOpModifyCQ                                    = 0x403      // MLX5_CMD_OP_MODIFY_CQ
+	CmdOpModifyFlowTable                             = 0x93c      // MLX5_CMD_OP_MODIFY_FLOW_TABLE
 	CmdOpModifyNICVportContext                       = 0x755      // MLX5_CMD_OP_MODIFY_NIC_VPORT_CONTEXT
 	CmdOpModifyRMP                                   = 0x90d      // MLX5_CMD_OP_MODIFY_RMP
+	CmdOpModifyRQ                                    = 0x909      // MLX5_CMD_OP_MODIFY_RQ
+	CmdOpModifyRQT                                   = 0x917      // MLX5_CMD_OP_MODIFY_RQT
+	CmdOpModifySQ                                    = 0x905      // MLX5_CMD_OP_MODIFY_SQ
+	CmdOpModifyTIR                                   = 0x901      // MLX5_CMD_OP_MODIFY_TIR
 	CmdOpModifyVportState                            = 0x751      // MLX5_CMD_OP_MODIFY_VPORT_STATE
 	CmdOpNop                                         = 0x80d      // MLX5_CMD_OP_NOP
 	CmdOpQueryAdapter                                = 0x101      // MLX5_CMD_OP_QUERY_ADAPTER
@@ -61,13 +92,17 @@ const (
 	CmdOpQueryQCounter                               = 0x773      // MLX5_CMD_OP_QUERY_Q_COUNTER
 	CmdOpQueryRMP                                    = 0x90f      // MLX5_CMD_OP_QUERY_RMP
 	CmdOpQueryRoCEAddress                            = 0x760      // MLX5_CMD_OP_QUERY_ROCE_ADDRESS
+	CmdOpQueryRQ                                     = 0x90b      // MLX5_CMD_OP_QUERY_RQ
 	CmdOpQuerySpecialContexts                        = 0x203      // MLX5_CMD_OP_QUERY_SPECIAL_CONTEXTS
+	CmdOpQuerySQ                                     = 0x907      // MLX5_CMD_OP_QUERY_SQ
 	CmdOpQueryVportCounter                           = 0x770      // MLX5_CMD_OP_QUERY_VPORT_COUNTER
 	CmdOpQueryVportState                             = 0x750      // MLX5_CMD_OP_QUERY_VPORT_STATE
 	CmdOpRst2initQP                                  = 0x502      // MLX5_CMD_OP_RST2INIT_QP
 	CmdOpRtr2rtsQP                                   = 0x504      // MLX5_CMD_OP_RTR2RTS_QP
 	CmdOpRts2rtsQP                                   = 0x505      // MLX5_CMD_OP_RTS2RTS_QP
 	CmdOpSetDriverVersion                            = 0x10d      // MLX5_CMD_OP_SET_DRIVER_VERSION
+	CmdOpSetFlowTableEntry                           = 0x936      // MLX5_CMD_OP_SET_FLOW_TABLE_ENTRY
+	CmdOpSetFlowTableRoot                            = 0x92f      // MLX5_CMD_OP_SET_FLOW_TABLE_ROOT
 	CmdOpSetHCACap                                   = 0x109      // MLX5_CMD_OP_SET_HCA_CAP
 	CmdOpSetISSI                                     = 0x10b      // MLX5_CMD_OP_SET_ISSI
 	CmdOpSetL2TableEntry                             = 0x829      // MLX5_CMD_OP_SET_L2_TABLE_ENTRY
@@ -91,6 +126,8 @@ const (
 	CmdStatNoResErr                                  = 0xf        // MLX5_CMD_STAT_NO_RES_ERR
 	CmdStatOk                                        = 0x0        // MLX5_CMD_STAT_OK
 	CmdStatResBusy                                   = 0x6        // MLX5_CMD_STAT_RES_BUSY
+	CQEFormatCsum                                    = 0x1        // MLX5_CQE_FORMAT_CSUM
+	CQEFormatCsumStridx                              = 0x3        // MLX5_CQE_FORMAT_CSUM_STRIDX
 	CQEInvalid                                       = 0xf        // MLX5_CQE_INVALID
 	CQEReq                                           = 0x0        // MLX5_CQE_REQ
 	CQEReqErr                                        = 0xd        // MLX5_CQE_REQ_ERR
@@ -117,6 +154,8 @@ const (
 	CQErrorSyndromeCQAccessViolationError            = 0x2        // MLX5_CQ_ERROR_SYNDROME_CQ_ACCESS_VIOLATION_ERROR
 	CQErrorSyndromeCQOverrun                         = 0x1        // MLX5_CQ_ERROR_SYNDROME_CQ_OVERRUN
 	EthernetExtendedCountersGroup                    = 0x5        // MLX5_ETHERNET_EXTENDED_COUNTERS_GROUP
+	EthWQEL3Csum                                     = 0x40       // MLX5_ETH_WQE_L3_CSUM
+	EthWQEL4Csum                                     = 0x80       // MLX5_ETH_WQE_L4_CSUM
 	EventQueueTypeQP                                 = 0x0        // MLX5_EVENT_QUEUE_TYPE_QP
 	EventQueueTypeRQ                                 = 0x1        // MLX5_EVENT_QUEUE_TYPE_RQ
 	EventQueueTypeSQ                                 = 0x2        // MLX5_EVENT_QUEUE_TYPE_SQ
@@ -131,7 +170,12 @@ const (
 	EventTypeWQAccessError                           = 0x11       // MLX5_EVENT_TYPE_WQ_ACCESS_ERROR
 	EventTypeWQCatasError                            = 0x5        // MLX5_EVENT_TYPE_WQ_CATAS_ERROR
 	EventTypeWQInvalReqError                         = 0x10       // MLX5_EVENT_TYPE_WQ_INVAL_REQ_ERROR
+	FlowContextActionAllow                           = 0x1        // MLX5_FLOW_CONTEXT_ACTION_ALLOW
+	FlowContextActionDrop                            = 0x2        // MLX5_FLOW_CONTEXT_ACTION_DROP
+	FlowContextActionFwdDest                         = 0x4        // MLX5_FLOW_CONTEXT_ACTION_FWD_DEST
 	Ieee8023CountersGroup                            = 0x0        // MLX5_IEEE_802_3_COUNTERS_GROUP
+	IfcFlowDestinationTypeFlowTable                  = 0x1        // MLX5_IFC_FLOW_DESTINATION_TYPE_FLOW_TABLE
+	IfcFlowDestinationTypeTIR                        = 0x2        // MLX5_IFC_FLOW_DESTINATION_TYPE_TIR
 	InitialSegHealthSyndromeAsynchronousEQBufOverrun = 0xc        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_ASYNCHRONOUS_EQ_BUF_OVERRUN
 	InitialSegHealthSyndromeDeadIrisc                = 0x7        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_DEAD_IRISC
 	InitialSegHealthSyndromeEQInv                    = 0xe        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_EQ_INV
@@ -165,7 +209,10 @@ const (
 	MkeyMaskRr                                       = 0x80000    // MLX5_MKEY_MASK_RR
 	MkeyMaskRw                                       = 0x100000   // MLX5_MKEY_MASK_RW
 	MkeyMaskStartAddr                                = 0x40       // MLX5_MKEY_MASK_START_ADDR
+	ModifyRQInModifyBitmaskRQCounterSetID            = 0x8        // MLX5_MODIFY_RQ_IN_MODIFY_BITMASK_RQ_COUNTER_SET_ID
+	ModifyRQInModifyBitmaskVsd                       = 0x2        // MLX5_MODIFY_RQ_IN_MODIFY_BITMASK_VSD
 	NonZeroRQ                                        = 0x0        // MLX5_NON_ZERO_RQ
+	NvprtListTypeMc                                  = 0x1        // MLX5_NVPRT_LIST_TYPE_MC
 	NvprtListTypeUC                                  = 0x0        // MLX5_NVPRT_LIST_TYPE_UC
 	OpcodeAtomicCs                                   = 0x11       // MLX5_OPCODE_ATOMIC_CS
 	OpcodeAtomicFa                                   = 0x12       // MLX5_OPCODE_ATOMIC_FA
@@ -238,12 +285,21 @@ const (
 	RoCEL3TypeIpv6                                   = 0x1        // MLX5_ROCE_L3_TYPE_IPV6
 	RoCEVersion2                                     = 0x2        // MLX5_ROCE_VERSION_2
 	RoCEVersion2Cap                                  = 0x4        // MLX5_ROCE_VERSION_2_CAP
+	RQCStateErr                                      = 0x3        // MLX5_RQC_STATE_ERR
+	RQCStateRdy                                      = 0x1        // MLX5_RQC_STATE_RDY
+	RQCStateRst                                      = 0x0        // MLX5_RQC_STATE_RST
+	RxHashFnNone                                     = 0x0        // MLX5_RX_HASH_FN_NONE
+	RxHashFnToeplitz                                 = 0x2        // MLX5_RX_HASH_FN_TOEPLITZ
 	SndDbr                                           = 0x1        // MLX5_SND_DBR
 	SRQRQ                                            = 0x1        // MLX5_SRQ_RQ
 	TeardownHCAInProfileGracefulClose                = 0x0        // MLX5_TEARDOWN_HCA_IN_PROFILE_GRACEFUL_CLOSE
 	TeardownHCAInProfilePrepareFastTeardown          = 0x2        // MLX5_TEARDOWN_HCA_IN_PROFILE_PREPARE_FAST_TEARDOWN
 	TimestampFormatCapFreeRunning                    = 0x0        // MLX5_TIMESTAMP_FORMAT_CAP_FREE_RUNNING
 	TimestampFormatDefault                           = 0x1        // MLX5_TIMESTAMP_FORMAT_DEFAULT
+	TIRCDispTypeDirect                               = 0x0        // MLX5_TIRC_DISP_TYPE_DIRECT
+	TIRCDispTypeIndirect                             = 0x1        // MLX5_TIRC_DISP_TYPE_INDIRECT
+	TIRCSelfLbBlockBlockMulticast                    = 0x2        // MLX5_TIRC_SELF_LB_BLOCK_BLOCK_MULTICAST
+	TIRCSelfLbBlockBlockUnicast                      = 0x1        // MLX5_TIRC_SELF_LB_BLOCK_BLOCK_UNICAST
 	UMRCheckFree                                     = 0x40       // MLX5_UMR_CHECK_FREE
 	UMRCheckNotFree                                  = 0x20       // MLX5_UMR_CHECK_NOT_FREE
 	UMRInline                                        = 0x80       // MLX5_UMR_INLINE
@@ -252,6 +308,7 @@ const (
 	VportStateOpModUplink                            = 0x2        // MLX5_VPORT_STATE_OP_MOD_UPLINK
 	VportStateOpModVnicVport                         = 0x0        // MLX5_VPORT_STATE_OP_MOD_VNIC_VPORT
 	WQTypeCyclic                                     = 0x1        // MLX5_WQ_TYPE_CYCLIC
+	WQTypeCyclicStridingRQ                           = 0x3        // MLX5_WQ_TYPE_CYCLIC_STRIDING_RQ
 	WQTypeLinkedList                                 = 0x0        // MLX5_WQ_TYPE_LINKED_LIST
 	WQTypeLinkedListStridingRQ                       = 0x2        // MLX5_WQ_TYPE_LINKED_LIST_STRIDING_RQ
 	ZeroLenRQ                                        = 0x3        // MLX5_ZERO_LEN_RQ
@@ -354,6 +411,22 @@ var AllocQCounterOut = struct {
 }{
 	Layout:       Layout{"alloc_q_counter_out", 16, nil},
 	CounterSetID: Field{"counter_set_id", 0x58, 8, 0},
+}
+
+// AllocTransportDomainIn is mlx5_ifc_alloc_transport_domain_in_bits.
+var AllocTransportDomainIn = struct {
+	Layout
+}{
+	Layout: Layout{"alloc_transport_domain_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 64}}},
+}
+
+// AllocTransportDomainOut is mlx5_ifc_alloc_transport_domain_out_bits.
+var AllocTransportDomainOut = struct {
+	Layout
+	TransportDomain Field
+}{
+	Layout:          Layout{"alloc_transport_domain_out", 16, nil},
+	TransportDomain: Field{"transport_domain", 0x48, 24, 0},
 }
 
 // AllocUARIn is mlx5_ifc_alloc_uar_in_bits.
@@ -674,30 +747,36 @@ var CmdQueueEntry = struct {
 // CQC is mlx5_ifc_cqc_bits.
 var CQC = struct {
 	Layout
-	CQESz            Field
-	Cc               Field
-	Oi               Field
-	PageOffset       Field
-	LogCQSize        Field
-	UARPage          Field
-	CEQNOrApuElement Field
-	LogPageSize      Field
-	ConsumerCounter  Field
-	ProducerCounter  Field
-	DbrAddr          Field
+	CQESz                Field
+	Cc                   Field
+	Oi                   Field
+	CQECompEn            Field
+	MiniCQEResFormat     Field
+	CQECompressionLayout Field
+	PageOffset           Field
+	LogCQSize            Field
+	UARPage              Field
+	CEQNOrApuElement     Field
+	LogPageSize          Field
+	ConsumerCounter      Field
+	ProducerCounter      Field
+	DbrAddr              Field
 }{
-	Layout:           Layout{"cqc", 64, nil},
-	CQESz:            Field{"cqe_sz", 0x8, 3, 0},
-	Cc:               Field{"cc", 0xb, 1, 0},
-	Oi:               Field{"oi", 0xe, 1, 0},
-	PageOffset:       Field{"page_offset", 0x54, 6, 0},
-	LogCQSize:        Field{"log_cq_size", 0x63, 5, 0},
-	UARPage:          Field{"uar_page", 0x68, 24, 0},
-	CEQNOrApuElement: Field{"c_eqn_or_apu_element", 0xa0, 32, 0},
-	LogPageSize:      Field{"log_page_size", 0xc3, 5, 0},
-	ConsumerCounter:  Field{"consumer_counter", 0x148, 24, 0},
-	ProducerCounter:  Field{"producer_counter", 0x168, 24, 0},
-	DbrAddr:          Field{"dbr_addr", 0x1c0, 64, 0},
+	Layout:               Layout{"cqc", 64, nil},
+	CQESz:                Field{"cqe_sz", 0x8, 3, 0},
+	Cc:                   Field{"cc", 0xb, 1, 0},
+	Oi:                   Field{"oi", 0xe, 1, 0},
+	CQECompEn:            Field{"cqe_comp_en", 0x11, 1, 0},
+	MiniCQEResFormat:     Field{"mini_cqe_res_format", 0x12, 2, 0},
+	CQECompressionLayout: Field{"cqe_compression_layout", 0x1e, 2, 0},
+	PageOffset:           Field{"page_offset", 0x54, 6, 0},
+	LogCQSize:            Field{"log_cq_size", 0x63, 5, 0},
+	UARPage:              Field{"uar_page", 0x68, 24, 0},
+	CEQNOrApuElement:     Field{"c_eqn_or_apu_element", 0xa0, 32, 0},
+	LogPageSize:          Field{"log_page_size", 0xc3, 5, 0},
+	ConsumerCounter:      Field{"consumer_counter", 0x148, 24, 0},
+	ProducerCounter:      Field{"producer_counter", 0x168, 24, 0},
+	DbrAddr:              Field{"dbr_addr", 0x1c0, 64, 0},
 }
 
 // CreateCQIn is mlx5_ifc_create_cq_in_bits.
@@ -740,6 +819,54 @@ var CreateEQOut = struct {
 }{
 	Layout:   Layout{"create_eq_out", 16, nil},
 	EQNumber: Field{"eq_number", 0x58, 8, 0},
+}
+
+// CreateFlowGroupIn is mlx5_ifc_create_flow_group_in_bits.
+var CreateFlowGroupIn = struct {
+	Layout
+	TableType           Field
+	TableID             Field
+	StartFlowIndex      Field
+	EndFlowIndex        Field
+	MatchCriteriaEnable Field
+	MatchCriteria       Field
+}{
+	Layout:              Layout{"create_flow_group_in", 1024, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 32}, {Offset: 0x88, Width: 4}, {Offset: 0x90, Width: 16}, {Offset: 0xa0, Width: 8}, {Offset: 0xc1, Width: 31}, {Offset: 0x100, Width: 32}, {Offset: 0x140, Width: 16}, {Offset: 0x160, Width: 128}, {Offset: 0x1e0, Width: 24}, {Offset: 0x2c2, Width: 14}, {Offset: 0x2d4, Width: 4}, {Offset: 0x401, Width: 1}, {Offset: 0x464, Width: 12}, {Offset: 0x4d8, Width: 6}, {Offset: 0x4e0, Width: 12}, {Offset: 0x500, Width: 12}, {Offset: 0x520, Width: 10}, {Offset: 0x540, Width: 8}, {Offset: 0x5a0, Width: 96}, {Offset: 0x6c2, Width: 14}, {Offset: 0x6d4, Width: 4}, {Offset: 0x9a0, Width: 8}, {Offset: 0x9b8, Width: 8}, {Offset: 0x9c0, Width: 64}, {Offset: 0xa80, Width: 8}, {Offset: 0xab0, Width: 16}, {Offset: 0xb70, Width: 16}, {Offset: 0xbe0, Width: 32}, {Offset: 0xd00, Width: 256}, {Offset: 0xf00, Width: 256}, {Offset: 0x1000, Width: 512}, {Offset: 0x1200, Width: 3584}}},
+	TableType:           Field{"table_type", 0x80, 8, 0},
+	TableID:             Field{"table_id", 0xa8, 24, 0},
+	StartFlowIndex:      Field{"start_flow_index", 0xe0, 32, 0},
+	EndFlowIndex:        Field{"end_flow_index", 0x120, 32, 0},
+	MatchCriteriaEnable: Field{"match_criteria_enable", 0x1f8, 8, 0},
+	MatchCriteria:       Field{"match_criteria", 0x200, 4096, 0},
+}
+
+// CreateFlowGroupOut is mlx5_ifc_create_flow_group_out_bits.
+var CreateFlowGroupOut = struct {
+	Layout
+	GroupID Field
+}{
+	Layout:  Layout{"create_flow_group_out", 16, nil},
+	GroupID: Field{"group_id", 0x48, 24, 0},
+}
+
+// CreateFlowTableIn is mlx5_ifc_create_flow_table_in_bits.
+var CreateFlowTableIn = struct {
+	Layout
+	TableType        Field
+	FlowTableContext Field
+}{
+	Layout:           Layout{"create_flow_table_in", 64, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 32}, {Offset: 0x88, Width: 24}, {Offset: 0xa0, Width: 32}, {Offset: 0xd1, Width: 7}, {Offset: 0xe0, Width: 8}, {Offset: 0x100, Width: 8}, {Offset: 0x120, Width: 96}, {Offset: 0x1c0, Width: 64}}},
+	TableType:        Field{"table_type", 0x80, 8, 0},
+	FlowTableContext: Field{"flow_table_context", 0xc0, 320, 0},
+}
+
+// CreateFlowTableOut is mlx5_ifc_create_flow_table_out_bits.
+var CreateFlowTableOut = struct {
+	Layout
+	TableID Field
+}{
+	Layout:  Layout{"create_flow_table_out", 16, nil},
+	TableID: Field{"table_id", 0x48, 24, 0},
 }
 
 // CreateMkeyIn is mlx5_ifc_create_mkey_in_bits.
@@ -806,6 +933,96 @@ var CreateRMPOut = struct {
 	RMPN:   Field{"rmpn", 0x48, 24, 0},
 }
 
+// CreateRQIn is mlx5_ifc_create_rq_in_bits.
+var CreateRQIn = struct {
+	Layout
+	Ctx Field
+}{
+	Layout: Layout{"create_rq_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 192}, {Offset: 0x10c, Width: 1}, {Offset: 0x10f, Width: 11}, {Offset: 0x11c, Width: 4}, {Offset: 0x120, Width: 8}, {Offset: 0x140, Width: 8}, {Offset: 0x168, Width: 24}, {Offset: 0x180, Width: 8}, {Offset: 0x1a0, Width: 8}, {Offset: 0x1c0, Width: 16}, {Offset: 0x1e0, Width: 70}, {Offset: 0x228, Width: 6}, {Offset: 0x240, Width: 64}, {Offset: 0x288, Width: 24}, {Offset: 0x2a4, Width: 7}, {Offset: 0x2c0, Width: 8}, {Offset: 0x2e0, Width: 8}, {Offset: 0x380, Width: 12}, {Offset: 0x390, Width: 3}, {Offset: 0x398, Width: 3}, {Offset: 0x3a2, Width: 1}, {Offset: 0x3a8, Width: 3}, {Offset: 0x3b0, Width: 4}, {Offset: 0x3b9, Width: 4}, {Offset: 0x461, Width: 4}, {Offset: 0x468, Width: 5}, {Offset: 0x470, Width: 6}, {Offset: 0x478, Width: 4}, {Offset: 0x480, Width: 1024}}},
+	Ctx:    Field{"ctx", 0x100, 1920, 0},
+}
+
+// CreateRQOut is mlx5_ifc_create_rq_out_bits.
+var CreateRQOut = struct {
+	Layout
+	RQN Field
+}{
+	Layout: Layout{"create_rq_out", 16, nil},
+	RQN:    Field{"rqn", 0x48, 24, 0},
+}
+
+// CreateRQTIn is mlx5_ifc_create_rqt_in_bits.
+var CreateRQTIn = struct {
+	Layout
+	RQTContext Field
+}{
+	Layout:     Layout{"create_rqt_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 192}, {Offset: 0x100, Width: 160}, {Offset: 0x1a0, Width: 5}, {Offset: 0x1a8, Width: 8}, {Offset: 0x1c1, Width: 15}, {Offset: 0x1e0, Width: 1696}}},
+	RQTContext: Field{"rqt_context", 0x100, 1920, 0},
+}
+
+// CreateRQTOut is mlx5_ifc_create_rqt_out_bits.
+var CreateRQTOut = struct {
+	Layout
+	RQTN Field
+}{
+	Layout: Layout{"create_rqt_out", 16, nil},
+	RQTN:   Field{"rqtn", 0x48, 24, 0},
+}
+
+// CreateSQIn is mlx5_ifc_create_sq_in_bits.
+var CreateSQIn = struct {
+	Layout
+	Ctx Field
+}{
+	Layout: Layout{"create_sq_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 192}, {Offset: 0x110, Width: 10}, {Offset: 0x11c, Width: 4}, {Offset: 0x120, Width: 8}, {Offset: 0x140, Width: 8}, {Offset: 0x160, Width: 8}, {Offset: 0x180, Width: 16}, {Offset: 0x1a0, Width: 32}, {Offset: 0x1c0, Width: 8}, {Offset: 0x1e0, Width: 16}, {Offset: 0x220, Width: 64}, {Offset: 0x260, Width: 8}, {Offset: 0x288, Width: 24}, {Offset: 0x2a4, Width: 7}, {Offset: 0x2c0, Width: 8}, {Offset: 0x2e0, Width: 8}, {Offset: 0x380, Width: 12}, {Offset: 0x390, Width: 3}, {Offset: 0x398, Width: 3}, {Offset: 0x3a2, Width: 1}, {Offset: 0x3a8, Width: 3}, {Offset: 0x3b0, Width: 4}, {Offset: 0x3b9, Width: 4}, {Offset: 0x461, Width: 4}, {Offset: 0x468, Width: 5}, {Offset: 0x470, Width: 6}, {Offset: 0x478, Width: 4}, {Offset: 0x480, Width: 1024}}},
+	Ctx:    Field{"ctx", 0x100, 1920, 0},
+}
+
+// CreateSQOut is mlx5_ifc_create_sq_out_bits.
+var CreateSQOut = struct {
+	Layout
+	SQN Field
+}{
+	Layout: Layout{"create_sq_out", 16, nil},
+	SQN:    Field{"sqn", 0x48, 24, 0},
+}
+
+// CreateTIRIn is mlx5_ifc_create_tir_in_bits.
+var CreateTIRIn = struct {
+	Layout
+	Ctx Field
+}{
+	Layout: Layout{"create_tir_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 192}, {Offset: 0x100, Width: 32}, {Offset: 0x125, Width: 27}, {Offset: 0x140, Width: 64}, {Offset: 0x180, Width: 4}, {Offset: 0x1a0, Width: 64}, {Offset: 0x1e0, Width: 8}, {Offset: 0x201, Width: 1}, {Offset: 0x203, Width: 5}, {Offset: 0x224, Width: 2}, {Offset: 0x3c0, Width: 1216}}},
+	Ctx:    Field{"ctx", 0x100, 1920, 0},
+}
+
+// CreateTIROut is mlx5_ifc_create_tir_out_bits.
+var CreateTIROut = struct {
+	Layout
+	TIRN Field
+}{
+	Layout: Layout{"create_tir_out", 16, nil},
+	TIRN:   Field{"tirn", 0x48, 24, 0},
+}
+
+// CreateTISIn is mlx5_ifc_create_tis_in_bits.
+var CreateTISIn = struct {
+	Layout
+	Ctx Field
+}{
+	Layout: Layout{"create_tis_in", 192, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 192}, {Offset: 0x102, Width: 2}, {Offset: 0x108, Width: 4}, {Offset: 0x110, Width: 16}, {Offset: 0x120, Width: 256}, {Offset: 0x220, Width: 8}, {Offset: 0x240, Width: 8}, {Offset: 0x260, Width: 8}, {Offset: 0x280, Width: 896}}},
+	Ctx:    Field{"ctx", 0x100, 1280, 0},
+}
+
+// CreateTISOut is mlx5_ifc_create_tis_out_bits.
+var CreateTISOut = struct {
+	Layout
+	TISN Field
+}{
+	Layout: Layout{"create_tis_out", 16, nil},
+	TISN:   Field{"tisn", 0x48, 24, 0},
+}
+
 // DeallocPDIn is mlx5_ifc_dealloc_pd_in_bits.
 var DeallocPDIn = struct {
 	Layout
@@ -838,6 +1055,22 @@ var DeallocQCounterOut = struct {
 	Layout: Layout{"dealloc_q_counter_out", 16, nil},
 }
 
+// DeallocTransportDomainIn is mlx5_ifc_dealloc_transport_domain_in_bits.
+var DeallocTransportDomainIn = struct {
+	Layout
+	TransportDomain Field
+}{
+	Layout:          Layout{"dealloc_transport_domain_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	TransportDomain: Field{"transport_domain", 0x48, 24, 0},
+}
+
+// DeallocTransportDomainOut is mlx5_ifc_dealloc_transport_domain_out_bits.
+var DeallocTransportDomainOut = struct {
+	Layout
+}{
+	Layout: Layout{"dealloc_transport_domain_out", 16, nil},
+}
+
 // DeallocUARIn is mlx5_ifc_dealloc_uar_in_bits.
 var DeallocUARIn = struct {
 	Layout
@@ -865,6 +1098,26 @@ var DefaultTimeout = struct {
 	ToValue:      Field{"to_value", 0xc, 20, 0},
 }
 
+// DeleteFteIn is mlx5_ifc_delete_fte_in_bits.
+var DeleteFteIn = struct {
+	Layout
+	TableType Field
+	TableID   Field
+	FlowIndex Field
+}{
+	Layout:    Layout{"delete_fte_in", 64, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 32}, {Offset: 0x88, Width: 24}, {Offset: 0xa0, Width: 8}, {Offset: 0xc0, Width: 64}, {Offset: 0x120, Width: 224}}},
+	TableType: Field{"table_type", 0x80, 8, 0},
+	TableID:   Field{"table_id", 0xa8, 24, 0},
+	FlowIndex: Field{"flow_index", 0x100, 32, 0},
+}
+
+// DeleteFteOut is mlx5_ifc_delete_fte_out_bits.
+var DeleteFteOut = struct {
+	Layout
+}{
+	Layout: Layout{"delete_fte_out", 16, nil},
+}
+
 // DeleteL2TableEntryIn is mlx5_ifc_delete_l2_table_entry_in_bits.
 var DeleteL2TableEntryIn = struct {
 	Layout
@@ -879,6 +1132,17 @@ var DeleteL2TableEntryOut = struct {
 	Layout
 }{
 	Layout: Layout{"delete_l2_table_entry_out", 16, nil},
+}
+
+// DestFormatStruct is mlx5_ifc_dest_format_struct_bits.
+var DestFormatStruct = struct {
+	Layout
+	DestinationType Field
+	DestinationID   Field
+}{
+	Layout:          Layout{"dest_format_struct", 8, nil},
+	DestinationType: Field{"destination_type", 0x0, 8, 0},
+	DestinationID:   Field{"destination_id", 0x8, 24, 0},
 }
 
 // DestroyCQIn is mlx5_ifc_destroy_cq_in_bits.
@@ -911,6 +1175,38 @@ var DestroyEQOut = struct {
 	Layout
 }{
 	Layout: Layout{"destroy_eq_out", 16, nil},
+}
+
+// DestroyFlowGroupIn is mlx5_ifc_destroy_flow_group_in_bits.
+var DestroyFlowGroupIn = struct {
+	Layout
+	GroupID Field
+}{
+	Layout:  Layout{"destroy_flow_group_in", 64, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 32}, {Offset: 0x88, Width: 24}, {Offset: 0xa0, Width: 8}, {Offset: 0xe0, Width: 288}}},
+	GroupID: Field{"group_id", 0xc0, 32, 0},
+}
+
+// DestroyFlowGroupOut is mlx5_ifc_destroy_flow_group_out_bits.
+var DestroyFlowGroupOut = struct {
+	Layout
+}{
+	Layout: Layout{"destroy_flow_group_out", 16, nil},
+}
+
+// DestroyFlowTableIn is mlx5_ifc_destroy_flow_table_in_bits.
+var DestroyFlowTableIn = struct {
+	Layout
+	TableID Field
+}{
+	Layout:  Layout{"destroy_flow_table_in", 64, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 32}, {Offset: 0x88, Width: 24}, {Offset: 0xa0, Width: 8}, {Offset: 0xc0, Width: 320}}},
+	TableID: Field{"table_id", 0xa8, 24, 0},
+}
+
+// DestroyFlowTableOut is mlx5_ifc_destroy_flow_table_out_bits.
+var DestroyFlowTableOut = struct {
+	Layout
+}{
+	Layout: Layout{"destroy_flow_table_out", 16, nil},
 }
 
 // DestroyMkeyIn is mlx5_ifc_destroy_mkey_in_bits.
@@ -959,6 +1255,86 @@ var DestroyRMPOut = struct {
 	Layout
 }{
 	Layout: Layout{"destroy_rmp_out", 16, nil},
+}
+
+// DestroyRQIn is mlx5_ifc_destroy_rq_in_bits.
+var DestroyRQIn = struct {
+	Layout
+	RQN Field
+}{
+	Layout: Layout{"destroy_rq_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	RQN:    Field{"rqn", 0x48, 24, 0},
+}
+
+// DestroyRQOut is mlx5_ifc_destroy_rq_out_bits.
+var DestroyRQOut = struct {
+	Layout
+}{
+	Layout: Layout{"destroy_rq_out", 16, nil},
+}
+
+// DestroyRQTIn is mlx5_ifc_destroy_rqt_in_bits.
+var DestroyRQTIn = struct {
+	Layout
+	RQTN Field
+}{
+	Layout: Layout{"destroy_rqt_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	RQTN:   Field{"rqtn", 0x48, 24, 0},
+}
+
+// DestroyRQTOut is mlx5_ifc_destroy_rqt_out_bits.
+var DestroyRQTOut = struct {
+	Layout
+}{
+	Layout: Layout{"destroy_rqt_out", 16, nil},
+}
+
+// DestroySQIn is mlx5_ifc_destroy_sq_in_bits.
+var DestroySQIn = struct {
+	Layout
+	SQN Field
+}{
+	Layout: Layout{"destroy_sq_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	SQN:    Field{"sqn", 0x48, 24, 0},
+}
+
+// DestroySQOut is mlx5_ifc_destroy_sq_out_bits.
+var DestroySQOut = struct {
+	Layout
+}{
+	Layout: Layout{"destroy_sq_out", 16, nil},
+}
+
+// DestroyTIRIn is mlx5_ifc_destroy_tir_in_bits.
+var DestroyTIRIn = struct {
+	Layout
+	TIRN Field
+}{
+	Layout: Layout{"destroy_tir_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	TIRN:   Field{"tirn", 0x48, 24, 0},
+}
+
+// DestroyTIROut is mlx5_ifc_destroy_tir_out_bits.
+var DestroyTIROut = struct {
+	Layout
+}{
+	Layout: Layout{"destroy_tir_out", 16, nil},
+}
+
+// DestroyTISIn is mlx5_ifc_destroy_tis_in_bits.
+var DestroyTISIn = struct {
+	Layout
+	TISN Field
+}{
+	Layout: Layout{"destroy_tis_in", 16, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	TISN:   Field{"tisn", 0x48, 24, 0},
+}
+
+// DestroyTISOut is mlx5_ifc_destroy_tis_out_bits.
+var DestroyTISOut = struct {
+	Layout
+}{
+	Layout: Layout{"destroy_tis_out", 16, nil},
 }
 
 // DisableHCAIn is mlx5_ifc_disable_hca_in_bits.
@@ -1105,6 +1481,40 @@ var Eth8023CntrsGrpDataLayout = struct {
 	AFrameTooLongErrorsHigh:        Field{"a_frame_too_long_errors_high", 0x300, 32, 0},
 }
 
+// FlowContext is mlx5_ifc_flow_context_bits.
+var FlowContext = struct {
+	Layout
+	GroupID             Field
+	FlowTag             Field
+	Action              Field
+	DestinationListSize Field
+	MatchValue          Field
+	Destination         Field
+}{
+	Layout:              Layout{"flow_context", 768, nil},
+	GroupID:             Field{"group_id", 0x20, 32, 0},
+	FlowTag:             Field{"flow_tag", 0x48, 24, 0},
+	Action:              Field{"action", 0x70, 16, 0},
+	DestinationListSize: Field{"destination_list_size", 0x88, 24, 0},
+	MatchValue:          Field{"match_value", 0x200, 4096, 0},
+	Destination:         Field{"destination", 0x1800, 0, 128},
+}
+
+// FlowTableContext is mlx5_ifc_flow_table_context_bits.
+var FlowTableContext = struct {
+	Layout
+	TableMissAction Field
+	Level           Field
+	LogSize         Field
+	TableMissID     Field
+}{
+	Layout:          Layout{"flow_table_context", 40, nil},
+	TableMissAction: Field{"table_miss_action", 0x4, 4, 0},
+	Level:           Field{"level", 0x8, 8, 0},
+	LogSize:         Field{"log_size", 0x18, 8, 0},
+	TableMissID:     Field{"table_miss_id", 0x28, 24, 0},
+}
+
 // FlowTableFieldsSupported is mlx5_ifc_flow_table_fields_supported_bits.
 var FlowTableFieldsSupported = struct {
 	Layout
@@ -1186,6 +1596,43 @@ var FlowTablePropLayout = struct {
 	LogMaxDestination:       Field{"log_max_destination", 0x98, 8, 0},
 	LogMaxFlow:              Field{"log_max_flow", 0xb8, 8, 0},
 	FtFieldSupport:          Field{"ft_field_support", 0x100, 128, 0},
+}
+
+// FteMatchSetLyr24 is mlx5_ifc_fte_match_set_lyr_2_4_bits.
+var FteMatchSetLyr24 = struct {
+	Layout
+	Smac4716       Field
+	Ethertype      Field
+	Dmac4716       Field
+	FirstPrio      Field
+	IPProtocol     Field
+	CvlanTag       Field
+	SvlanTag       Field
+	Frag           Field
+	IPVersion      Field
+	TCPFlags       Field
+	TCPSport       Field
+	TtlHoplimit    Field
+	UDPSport       Field
+	SrcIpv4SrcIpv6 Field
+	DstIpv4DstIpv6 Field
+}{
+	Layout:         Layout{"fte_match_set_lyr_2_4", 64, nil},
+	Smac4716:       Field{"smac_47_16", 0x0, 32, 0},
+	Ethertype:      Field{"ethertype", 0x30, 16, 0},
+	Dmac4716:       Field{"dmac_47_16", 0x40, 32, 0},
+	FirstPrio:      Field{"first_prio", 0x70, 3, 0},
+	IPProtocol:     Field{"ip_protocol", 0x80, 8, 0},
+	CvlanTag:       Field{"cvlan_tag", 0x90, 1, 0},
+	SvlanTag:       Field{"svlan_tag", 0x91, 1, 0},
+	Frag:           Field{"frag", 0x92, 1, 0},
+	IPVersion:      Field{"ip_version", 0x93, 4, 0},
+	TCPFlags:       Field{"tcp_flags", 0x97, 9, 0},
+	TCPSport:       Field{"tcp_sport", 0xa0, 16, 0},
+	TtlHoplimit:    Field{"ttl_hoplimit", 0xd8, 8, 0},
+	UDPSport:       Field{"udp_sport", 0xe0, 16, 0},
+	SrcIpv4SrcIpv6: Field{"src_ipv4_src_ipv6", 0x100, 128, 0},
+	DstIpv4DstIpv6: Field{"dst_ipv4_dst_ipv6", 0x180, 128, 0},
 }
 
 // HealthBuffer is mlx5_ifc_health_buffer_bits.
@@ -1358,6 +1805,28 @@ var ModifyCQOut = struct {
 	Layout: Layout{"modify_cq_out", 16, nil},
 }
 
+// ModifyFlowTableIn is mlx5_ifc_modify_flow_table_in_bits.
+var ModifyFlowTableIn = struct {
+	Layout
+	ModifyFieldSelect Field
+	TableType         Field
+	TableID           Field
+	FlowTableContext  Field
+}{
+	Layout:            Layout{"modify_flow_table_in", 64, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 16}, {Offset: 0x88, Width: 24}, {Offset: 0xa0, Width: 8}, {Offset: 0xd1, Width: 7}, {Offset: 0xe0, Width: 8}, {Offset: 0x100, Width: 8}, {Offset: 0x120, Width: 96}, {Offset: 0x1c0, Width: 64}}},
+	ModifyFieldSelect: Field{"modify_field_select", 0x70, 16, 0},
+	TableType:         Field{"table_type", 0x80, 8, 0},
+	TableID:           Field{"table_id", 0xa8, 24, 0},
+	FlowTableContext:  Field{"flow_table_context", 0xc0, 320, 0},
+}
+
+// ModifyFlowTableOut is mlx5_ifc_modify_flow_table_out_bits.
+var ModifyFlowTableOut = struct {
+	Layout
+}{
+	Layout: Layout{"modify_flow_table_out", 16, nil},
+}
+
 // ModifyNICVportContextIn is mlx5_ifc_modify_nic_vport_context_in_bits.
 var ModifyNICVportContextIn = struct {
 	Layout
@@ -1421,6 +1890,101 @@ var ModifyRMPOut = struct {
 	Layout
 }{
 	Layout: Layout{"modify_rmp_out", 16, nil},
+}
+
+// ModifyRQIn is mlx5_ifc_modify_rq_in_bits.
+var ModifyRQIn = struct {
+	Layout
+	RQState       Field
+	RQN           Field
+	ModifyBitmask Field
+	Ctx           Field
+}{
+	Layout:        Layout{"modify_rq_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x44, Width: 4}, {Offset: 0x60, Width: 32}, {Offset: 0xc0, Width: 64}, {Offset: 0x10c, Width: 1}, {Offset: 0x10f, Width: 11}, {Offset: 0x11c, Width: 4}, {Offset: 0x120, Width: 8}, {Offset: 0x140, Width: 8}, {Offset: 0x168, Width: 24}, {Offset: 0x180, Width: 8}, {Offset: 0x1a0, Width: 8}, {Offset: 0x1c0, Width: 16}, {Offset: 0x1e0, Width: 70}, {Offset: 0x228, Width: 6}, {Offset: 0x240, Width: 64}, {Offset: 0x288, Width: 24}, {Offset: 0x2a4, Width: 7}, {Offset: 0x2c0, Width: 8}, {Offset: 0x2e0, Width: 8}, {Offset: 0x380, Width: 12}, {Offset: 0x390, Width: 3}, {Offset: 0x398, Width: 3}, {Offset: 0x3a2, Width: 1}, {Offset: 0x3a8, Width: 3}, {Offset: 0x3b0, Width: 4}, {Offset: 0x3b9, Width: 4}, {Offset: 0x461, Width: 4}, {Offset: 0x468, Width: 5}, {Offset: 0x470, Width: 6}, {Offset: 0x478, Width: 4}, {Offset: 0x480, Width: 1024}}},
+	RQState:       Field{"rq_state", 0x40, 4, 0},
+	RQN:           Field{"rqn", 0x48, 24, 0},
+	ModifyBitmask: Field{"modify_bitmask", 0x80, 64, 0},
+	Ctx:           Field{"ctx", 0x100, 1920, 0},
+}
+
+// ModifyRQOut is mlx5_ifc_modify_rq_out_bits.
+var ModifyRQOut = struct {
+	Layout
+}{
+	Layout: Layout{"modify_rq_out", 16, nil},
+}
+
+// ModifyRQTIn is mlx5_ifc_modify_rqt_in_bits.
+var ModifyRQTIn = struct {
+	Layout
+	RQTN    Field
+	Bitmask Field
+	Ctx     Field
+}{
+	Layout:  Layout{"modify_rqt_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}, {Offset: 0x80, Width: 32}, {Offset: 0xa0, Width: 31}, {Offset: 0xc0, Width: 64}, {Offset: 0x100, Width: 160}, {Offset: 0x1a0, Width: 5}, {Offset: 0x1a8, Width: 8}, {Offset: 0x1c1, Width: 15}, {Offset: 0x1e0, Width: 1696}}},
+	RQTN:    Field{"rqtn", 0x48, 24, 0},
+	Bitmask: Field{"bitmask", 0x80, 64, 0},
+	Ctx:     Field{"ctx", 0x100, 1920, 0},
+}
+
+// ModifyRQTOut is mlx5_ifc_modify_rqt_out_bits.
+var ModifyRQTOut = struct {
+	Layout
+}{
+	Layout: Layout{"modify_rqt_out", 16, nil},
+}
+
+// ModifySQIn is mlx5_ifc_modify_sq_in_bits.
+var ModifySQIn = struct {
+	Layout
+	SQState       Field
+	SQN           Field
+	ModifyBitmask Field
+	Ctx           Field
+}{
+	Layout:        Layout{"modify_sq_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x44, Width: 4}, {Offset: 0x60, Width: 32}, {Offset: 0xc0, Width: 64}, {Offset: 0x110, Width: 10}, {Offset: 0x11c, Width: 4}, {Offset: 0x120, Width: 8}, {Offset: 0x140, Width: 8}, {Offset: 0x160, Width: 8}, {Offset: 0x180, Width: 16}, {Offset: 0x1a0, Width: 32}, {Offset: 0x1c0, Width: 8}, {Offset: 0x1e0, Width: 16}, {Offset: 0x220, Width: 64}, {Offset: 0x260, Width: 8}, {Offset: 0x288, Width: 24}, {Offset: 0x2a4, Width: 7}, {Offset: 0x2c0, Width: 8}, {Offset: 0x2e0, Width: 8}, {Offset: 0x380, Width: 12}, {Offset: 0x390, Width: 3}, {Offset: 0x398, Width: 3}, {Offset: 0x3a2, Width: 1}, {Offset: 0x3a8, Width: 3}, {Offset: 0x3b0, Width: 4}, {Offset: 0x3b9, Width: 4}, {Offset: 0x461, Width: 4}, {Offset: 0x468, Width: 5}, {Offset: 0x470, Width: 6}, {Offset: 0x478, Width: 4}, {Offset: 0x480, Width: 1024}}},
+	SQState:       Field{"sq_state", 0x40, 4, 0},
+	SQN:           Field{"sqn", 0x48, 24, 0},
+	ModifyBitmask: Field{"modify_bitmask", 0x80, 64, 0},
+	Ctx:           Field{"ctx", 0x100, 1920, 0},
+}
+
+// ModifySQOut is mlx5_ifc_modify_sq_out_bits.
+var ModifySQOut = struct {
+	Layout
+}{
+	Layout: Layout{"modify_sq_out", 16, nil},
+}
+
+// ModifyTIRBitmask is mlx5_ifc_modify_tir_bitmask_bits.
+var ModifyTIRBitmask = struct {
+	Layout
+	SelfLbEn Field
+	Hash     Field
+}{
+	Layout:   Layout{"modify_tir_bitmask", 8, nil},
+	SelfLbEn: Field{"self_lb_en", 0x3b, 1, 0},
+	Hash:     Field{"hash", 0x3d, 1, 0},
+}
+
+// ModifyTIRIn is mlx5_ifc_modify_tir_in_bits.
+var ModifyTIRIn = struct {
+	Layout
+	TIRN    Field
+	Bitmask Field
+	Ctx     Field
+}{
+	Layout:  Layout{"modify_tir_in", 272, []Field{{Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}, {Offset: 0x80, Width: 32}, {Offset: 0xa0, Width: 27}, {Offset: 0xbc, Width: 1}, {Offset: 0xbe, Width: 1}, {Offset: 0xc0, Width: 64}, {Offset: 0x100, Width: 32}, {Offset: 0x125, Width: 27}, {Offset: 0x140, Width: 64}, {Offset: 0x180, Width: 4}, {Offset: 0x1a0, Width: 64}, {Offset: 0x1e0, Width: 8}, {Offset: 0x201, Width: 1}, {Offset: 0x203, Width: 5}, {Offset: 0x224, Width: 2}, {Offset: 0x3c0, Width: 1216}}},
+	TIRN:    Field{"tirn", 0x48, 24, 0},
+	Bitmask: Field{"bitmask", 0x80, 64, 0},
+	Ctx:     Field{"ctx", 0x100, 1920, 0},
+}
+
+// ModifyTIROut is mlx5_ifc_modify_tir_out_bits.
+var ModifyTIROut = struct {
+	Layout
+}{
+	Layout: Layout{"modify_tir_out", 16, nil},
 }
 
 // ModifyVportStateIn is mlx5_ifc_modify_vport_state_in_bits.
@@ -1944,6 +2508,24 @@ var QueryRoCEAddressOut = struct {
 	RoCEAddress: Field{"roce_address", 0x80, 256, 0},
 }
 
+// QueryRQIn is mlx5_ifc_query_rq_in_bits.
+var QueryRQIn = struct {
+	Layout
+	RQN Field
+}{
+	Layout: Layout{"query_rq_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	RQN:    Field{"rqn", 0x48, 24, 0},
+}
+
+// QueryRQOut is mlx5_ifc_query_rq_out_bits.
+var QueryRQOut = struct {
+	Layout
+	RQContext Field
+}{
+	Layout:    Layout{"query_rq_out", 272, nil},
+	RQContext: Field{"rq_context", 0x100, 1920, 0},
+}
+
 // QuerySpecialContextsIn is mlx5_ifc_query_special_contexts_in_bits.
 var QuerySpecialContextsIn = struct {
 	Layout
@@ -1958,6 +2540,24 @@ var QuerySpecialContextsOut = struct {
 }{
 	Layout:                   Layout{"query_special_contexts_out", 32, nil},
 	TerminateScatterListMkey: Field{"terminate_scatter_list_mkey", 0xa0, 32, 0},
+}
+
+// QuerySQIn is mlx5_ifc_query_sq_in_bits.
+var QuerySQIn = struct {
+	Layout
+	SQN Field
+}{
+	Layout: Layout{"query_sq_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 8}, {Offset: 0x60, Width: 32}}},
+	SQN:    Field{"sqn", 0x48, 24, 0},
+}
+
+// QuerySQOut is mlx5_ifc_query_sq_out_bits.
+var QuerySQOut = struct {
+	Layout
+	SQContext Field
+}{
+	Layout:    Layout{"query_sq_out", 272, nil},
+	SQContext: Field{"sq_context", 0x100, 1920, 0},
 }
 
 // QueryVportCounterIn is mlx5_ifc_query_vport_counter_in_bits.
@@ -2082,6 +2682,53 @@ var RoCECap = struct {
 	RoCEAddressTableSize:   Field{"roce_address_table_size", 0xf0, 16, 0},
 }
 
+// RQC is mlx5_ifc_rqc_bits.
+var RQC = struct {
+	Layout
+	ScatterFcs     Field
+	Vsd            Field
+	MemRQType      Field
+	State          Field
+	FlushInErrorEn Field
+	TsFormat       Field
+	UserIndex      Field
+	CQN            Field
+	CounterSetID   Field
+	WQ             Field
+}{
+	Layout:         Layout{"rqc", 240, nil},
+	ScatterFcs:     Field{"scatter_fcs", 0x2, 1, 0},
+	Vsd:            Field{"vsd", 0x3, 1, 0},
+	MemRQType:      Field{"mem_rq_type", 0x4, 4, 0},
+	State:          Field{"state", 0x8, 4, 0},
+	FlushInErrorEn: Field{"flush_in_error_en", 0xd, 1, 0},
+	TsFormat:       Field{"ts_format", 0x1a, 2, 0},
+	UserIndex:      Field{"user_index", 0x28, 24, 0},
+	CQN:            Field{"cqn", 0x48, 24, 0},
+	CounterSetID:   Field{"counter_set_id", 0x60, 8, 0},
+	WQ:             Field{"wq", 0x180, 1536, 0},
+}
+
+// RQTBitmask is mlx5_ifc_rqt_bitmask_bits.
+var RQTBitmask = struct {
+	Layout
+	RQNList Field
+}{
+	Layout:  Layout{"rqt_bitmask", 8, nil},
+	RQNList: Field{"rqn_list", 0x3f, 1, 0},
+}
+
+// RQTC is mlx5_ifc_rqtc_bits.
+var RQTC = struct {
+	Layout
+	RQTMaxSize    Field
+	RQTActualSize Field
+}{
+	Layout:        Layout{"rqtc", 240, nil},
+	RQTMaxSize:    Field{"rqt_max_size", 0xb0, 16, 0},
+	RQTActualSize: Field{"rqt_actual_size", 0xd0, 16, 0},
+}
+
 // Rst2initQPIn is mlx5_ifc_rst2init_qp_in_bits.
 var Rst2initQPIn = struct {
 	Layout
@@ -2102,6 +2749,19 @@ var Rst2initQPOut = struct {
 	Layout: Layout{"rst2init_qp_out", 16, nil},
 }
 
+// RxHashFieldSelect is mlx5_ifc_rx_hash_field_select_bits.
+var RxHashFieldSelect = struct {
+	Layout
+	L3ProtType     Field
+	L4ProtType     Field
+	SelectedFields Field
+}{
+	Layout:         Layout{"rx_hash_field_select", 4, nil},
+	L3ProtType:     Field{"l3_prot_type", 0x0, 1, 0},
+	L4ProtType:     Field{"l4_prot_type", 0x1, 1, 0},
+	SelectedFields: Field{"selected_fields", 0x2, 30, 0},
+}
+
 // SetDriverVersionIn is mlx5_ifc_set_driver_version_in_bits.
 var SetDriverVersionIn = struct {
 	Layout
@@ -2116,6 +2776,46 @@ var SetDriverVersionOut = struct {
 	Layout
 }{
 	Layout: Layout{"set_driver_version_out", 16, nil},
+}
+
+// SetFlowTableRootIn is mlx5_ifc_set_flow_table_root_in_bits.
+var SetFlowTableRootIn = struct {
+	Layout
+	TableType Field
+	TableID   Field
+}{
+	Layout:    Layout{"set_flow_table_root_in", 64, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 32}, {Offset: 0x88, Width: 7}, {Offset: 0xa0, Width: 8}, {Offset: 0xc0, Width: 8}, {Offset: 0xe1, Width: 15}, {Offset: 0x100, Width: 256}}},
+	TableType: Field{"table_type", 0x80, 8, 0},
+	TableID:   Field{"table_id", 0xa8, 24, 0},
+}
+
+// SetFlowTableRootOut is mlx5_ifc_set_flow_table_root_out_bits.
+var SetFlowTableRootOut = struct {
+	Layout
+}{
+	Layout: Layout{"set_flow_table_root_out", 16, nil},
+}
+
+// SetFteIn is mlx5_ifc_set_fte_in_bits.
+var SetFteIn = struct {
+	Layout
+	TableType   Field
+	TableID     Field
+	FlowIndex   Field
+	FlowContext Field
+}{
+	Layout:      Layout{"set_fte_in", 832, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 32}, {Offset: 0x88, Width: 24}, {Offset: 0xa0, Width: 8}, {Offset: 0xc1, Width: 23}, {Offset: 0xe0, Width: 32}, {Offset: 0x120, Width: 224}, {Offset: 0x240, Width: 8}, {Offset: 0x260, Width: 16}, {Offset: 0x2a0, Width: 8}, {Offset: 0x340, Width: 192}, {Offset: 0x4c2, Width: 14}, {Offset: 0x4d4, Width: 4}, {Offset: 0x601, Width: 1}, {Offset: 0x664, Width: 12}, {Offset: 0x6d8, Width: 6}, {Offset: 0x6e0, Width: 12}, {Offset: 0x700, Width: 12}, {Offset: 0x720, Width: 10}, {Offset: 0x740, Width: 8}, {Offset: 0x7a0, Width: 96}, {Offset: 0x8c2, Width: 14}, {Offset: 0x8d4, Width: 4}, {Offset: 0xba0, Width: 8}, {Offset: 0xbb8, Width: 8}, {Offset: 0xbc0, Width: 64}, {Offset: 0xc80, Width: 8}, {Offset: 0xcb0, Width: 16}, {Offset: 0xd70, Width: 16}, {Offset: 0xde0, Width: 32}, {Offset: 0xf00, Width: 256}, {Offset: 0x1100, Width: 256}, {Offset: 0x1200, Width: 512}, {Offset: 0x1500, Width: 1280}}},
+	TableType:   Field{"table_type", 0x80, 8, 0},
+	TableID:     Field{"table_id", 0xa8, 24, 0},
+	FlowIndex:   Field{"flow_index", 0x100, 32, 0},
+	FlowContext: Field{"flow_context", 0x200, 6144, 0},
+}
+
+// SetFteOut is mlx5_ifc_set_fte_out_bits.
+var SetFteOut = struct {
+	Layout
+}{
+	Layout: Layout{"set_fte_out", 16, nil},
 }
 
 // SetHCACapIn is mlx5_ifc_set_hca_cap_in_bits.
@@ -2188,6 +2888,33 @@ var SetRoCEAddressOut = struct {
 	Layout: Layout{"set_roce_address_out", 16, nil},
 }
 
+// SQC is mlx5_ifc_sqc_bits.
+var SQC = struct {
+	Layout
+	FlushInErrorEn       Field
+	AllowMultiPktSendWQE Field
+	State                Field
+	RegUMR               Field
+	TsFormat             Field
+	UserIndex            Field
+	CQN                  Field
+	TISLstSz             Field
+	TISNum0              Field
+	WQ                   Field
+}{
+	Layout:               Layout{"sqc", 240, nil},
+	FlushInErrorEn:       Field{"flush_in_error_en", 0x3, 1, 0},
+	AllowMultiPktSendWQE: Field{"allow_multi_pkt_send_wqe", 0x4, 1, 0},
+	State:                Field{"state", 0x8, 4, 0},
+	RegUMR:               Field{"reg_umr", 0xc, 1, 0},
+	TsFormat:             Field{"ts_format", 0x1a, 2, 0},
+	UserIndex:            Field{"user_index", 0x28, 24, 0},
+	CQN:                  Field{"cqn", 0x48, 24, 0},
+	TISLstSz:             Field{"tis_lst_sz", 0x100, 16, 0},
+	TISNum0:              Field{"tis_num_0", 0x168, 24, 0},
+	WQ:                   Field{"wq", 0x180, 1536, 0},
+}
+
 // TeardownHCAIn is mlx5_ifc_teardown_hca_in_bits.
 var TeardownHCAIn = struct {
 	Layout
@@ -2204,6 +2931,42 @@ var TeardownHCAOut = struct {
 	Layout: Layout{"teardown_hca_out", 16, nil},
 }
 
+// TIRC is mlx5_ifc_tirc_bits.
+var TIRC = struct {
+	Layout
+	DispType                 Field
+	PacketMergeMask          Field
+	InlineRQN                Field
+	RxHashSymmetric          Field
+	IndirectTable            Field
+	RxHashFn                 Field
+	SelfLbBlock              Field
+	TransportDomain          Field
+	RxHashToeplitzKey        Field
+	RxHashFieldSelectorOuter Field
+}{
+	Layout:                   Layout{"tirc", 240, nil},
+	DispType:                 Field{"disp_type", 0x20, 4, 0},
+	PacketMergeMask:          Field{"packet_merge_mask", 0x94, 4, 0},
+	InlineRQN:                Field{"inline_rqn", 0xe8, 24, 0},
+	RxHashSymmetric:          Field{"rx_hash_symmetric", 0x100, 1, 0},
+	IndirectTable:            Field{"indirect_table", 0x108, 24, 0},
+	RxHashFn:                 Field{"rx_hash_fn", 0x120, 4, 0},
+	SelfLbBlock:              Field{"self_lb_block", 0x126, 2, 0},
+	TransportDomain:          Field{"transport_domain", 0x128, 24, 0},
+	RxHashToeplitzKey:        Field{"rx_hash_toeplitz_key", 0x140, 320, 32},
+	RxHashFieldSelectorOuter: Field{"rx_hash_field_selector_outer", 0x280, 32, 0},
+}
+
+// TISC is mlx5_ifc_tisc_bits.
+var TISC = struct {
+	Layout
+	TransportDomain Field
+}{
+	Layout:          Layout{"tisc", 160, nil},
+	TransportDomain: Field{"transport_domain", 0x128, 24, 0},
+}
+
 // TrafficCounter is mlx5_ifc_traffic_counter_bits.
 var TrafficCounter = struct {
 	Layout
@@ -2218,28 +2981,36 @@ var TrafficCounter = struct {
 // WQ is mlx5_ifc_wq_bits.
 var WQ = struct {
 	Layout
-	WQType      Field
-	WQSignature Field
-	PageOffset  Field
-	Lwm         Field
-	PD          Field
-	DbrAddr     Field
-	LogWQStride Field
-	LogWQPgSz   Field
-	LogWQSz     Field
-	PAS         Field
+	WQType             Field
+	WQSignature        Field
+	PageOffset         Field
+	Lwm                Field
+	PD                 Field
+	UARPage            Field
+	DbrAddr            Field
+	LogWQStride        Field
+	LogWQPgSz          Field
+	LogWQSz            Field
+	LogWQENumOfStrides Field
+	TwoByteShiftEn     Field
+	LogWQEStrideSize   Field
+	PAS                Field
 }{
-	Layout:      Layout{"wq", 192, nil},
-	WQType:      Field{"wq_type", 0x0, 4, 0},
-	WQSignature: Field{"wq_signature", 0x4, 1, 0},
-	PageOffset:  Field{"page_offset", 0x2b, 5, 0},
-	Lwm:         Field{"lwm", 0x30, 16, 0},
-	PD:          Field{"pd", 0x48, 24, 0},
-	DbrAddr:     Field{"dbr_addr", 0x80, 64, 0},
-	LogWQStride: Field{"log_wq_stride", 0x10c, 4, 0},
-	LogWQPgSz:   Field{"log_wq_pg_sz", 0x113, 5, 0},
-	LogWQSz:     Field{"log_wq_sz", 0x11b, 5, 0},
-	PAS:         Field{"pas", 0x600, 0, 64},
+	Layout:             Layout{"wq", 192, nil},
+	WQType:             Field{"wq_type", 0x0, 4, 0},
+	WQSignature:        Field{"wq_signature", 0x4, 1, 0},
+	PageOffset:         Field{"page_offset", 0x2b, 5, 0},
+	Lwm:                Field{"lwm", 0x30, 16, 0},
+	PD:                 Field{"pd", 0x48, 24, 0},
+	UARPage:            Field{"uar_page", 0x68, 24, 0},
+	DbrAddr:            Field{"dbr_addr", 0x80, 64, 0},
+	LogWQStride:        Field{"log_wq_stride", 0x10c, 4, 0},
+	LogWQPgSz:          Field{"log_wq_pg_sz", 0x113, 5, 0},
+	LogWQSz:            Field{"log_wq_sz", 0x11b, 5, 0},
+	LogWQENumOfStrides: Field{"log_wqe_num_of_strides", 0x134, 4, 0},
+	TwoByteShiftEn:     Field{"two_byte_shift_en", 0x138, 1, 0},
+	LogWQEStrideSize:   Field{"log_wqe_stride_size", 0x13d, 3, 0},
+	PAS:                Field{"pas", 0x600, 0, 64},
 }
 
 var commandNames = map[uint16]string{

@@ -72,6 +72,7 @@ type Card struct {
 	refusals   []error
 	payload    []byte // scratch for the packet being sent
 	frame      []byte
+	padded     [shortestFrame]byte
 	portCounts portCounters
 
 	firmware // all that a reset forgets
@@ -269,6 +270,9 @@ type Stats struct {
 	FramesSent, FramesReceived uint64
 	FramesLost                 uint64 // to Config.Loss
 	FramesDropped              uint64 // for size, a link that is down, or want of a receiver
+
+	// Uses of the formats that line rate needs.
+	StridedFrames, MultiPacketFrames, CompressedCompletions uint64
 
 	Objects       map[string]int // live ones by kind, such as "QP", "CQ" and "mkey"; no entry is 0
 	FirmwarePages int

@@ -21,6 +21,13 @@ func (s *counterSet) count(f field) {
 	}
 }
 
+// hold counts the queues that use a set.
+func (s *counterSet) hold(change int) {
+	if s != nil {
+		s.users += change
+	}
+}
+
 // The counters of error completions, by failure. Entry 0 counts them all.
 var (
 	requesterFailures = map[failure]field{

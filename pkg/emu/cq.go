@@ -89,6 +89,7 @@ type completionQueue struct {
 	produced, consumed uint32
 	afterSolicited     uint32 // produced, as of the last solicited completion
 	broken             bool
+	run                run
 
 	armed         bool
 	armWord       uint32
@@ -120,7 +121,7 @@ func (c *Card) createCQ(cmd *command) error {
 	cq.ring, badRing = c.newRing("CQ", prm.CreateCQIn.PAS.Bytes(cmd.in),
 		prm.CQC.LogPageSize.Get(context), prm.CQC.PageOffset.Get(context), cq.entrySize<<cq.logSize)
 	err := cmp.Or(noUAR, noEQ, within(prm.CQC.CQESz, context, 0, 1), within(prm.CQC.Cc, context, 0, 0),
-		within(prm.CQC.LogCQSize, context, 0, c.capability(prm.CmdHCACap.LogMaxCQSz)), c.checkRecord(records), badRing)
+		within(prm.CQC.LogCQSize, context, 0, c.capability(prm.CmdHCACap.LogMaxCQSz)), c.checkCompression(context), c.checkRecord(records), badRing)
 	if err != nil {
 		return err
 	}
@@ -173,6 +174,9 @@ func (cq *completionQueue) slot(index uint32) uint64 {
 
 // complete writes an entry, with any data that is scattered into it.
 func (c *Card) complete(cq *completionQueue, e *completion, scattered []byte) {
+	if len(cq.run.entries) > 0 {
+		c.endRun(cq)
+	}
 	if cq.broken {
 		return
 	}
@@ -181,6 +185,11 @@ func (c *Card) complete(cq *completionQueue, e *completion, scattered []byte) {
 		c.breakCQ(cq, prm.CQErrorSyndromeCQOverrun)
 		return
 	}
+	c.writeEntry(cq, e, scattered, 1)
+}
+
+// writeEntry hands over an entry that stands for so many slots.
+func (c *Card) writeEntry(cq *completionQueue, e *completion, scattered []byte, slots uint32) {
 	var whole [2 * len(completion{})]byte
 	entry := whole[len(e):]
 	switch {
@@ -198,7 +207,7 @@ func (c *Card) complete(cq *completionQueue, e *completion, scattered []byte) {
 		c.breakCQ(cq, prm.CQErrorSyndromeCQAccessViolationError)
 		return
 	}
-	cq.produced++
+	cq.produced += slots
 	if e.failed() || e[cqeOwner]&cqeSolicited != 0 && e[cqeOwner]>>4 != prm.CQEReq {
 		cq.afterSolicited = cq.produced
 	}

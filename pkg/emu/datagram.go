@@ -71,7 +71,7 @@ func (c *Card) receiveDatagram(q *queuePair, p *wire.RoCE) {
 	var e completion
 	be.PutUint32(e[cqeRemoteQP:], cqeHeaderInBuffer|kind<<cqeL3Shift)
 	if p.Tagged {
-		e[cqeHeaderType] = 1
+		e[cqeHeaderType] = cqeVLANStripped
 		be.PutUint16(e[cqeVLAN:], uint16(p.Priority)<<13|p.VLAN)
 	}
 	c.deliverDatagram(q, &p.Transport, header[:], &e)

@@ -51,6 +51,7 @@ type resources struct {
 	rmps     table[*sharedQueue]
 	counters table[*counterSet]
 	port     port
+	ethernet
 
 	gsi         *queuePair
 	subscribed  []*eventQueue
@@ -101,7 +102,7 @@ func (c *Card) dropResources() {
 	general := &prm.CmdHCACap
 	qps := c.limit(general.LogMaxQP)
 	c.resources = resources{
-		live: map[string]int{}, senders: map[uint32]*sendQueue{}, nextTimeout: never, port: newPort(c),
+		live: map[string]int{}, senders: map[uint32]*sendQueue{}, nextTimeout: never, port: newPort(c), ethernet: newEthernet(c),
 		uars:     newTable[*uar]("UAR", firstUARPage, uint32(c.profile.barSize/c.uarStride()-1), mask24),
 		eqs:      newTable[*eventQueue]("EQ", 0x10, 0xff, c.limit(general.LogMaxEQ)),
 		cqs:      newTable[*completionQueue]("CQ", 0x40d, mask24, c.limit(general.LogMaxCQ)),

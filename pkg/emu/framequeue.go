@@ -26,6 +26,9 @@ const (
 	forced          // from this card, with no addresses
 )
 
+// loopedFrom is the origin of what a raw queue of this card sent to it.
+func loopedFrom(transportDomain *object) origin { return looped | origin(transportDomain.number)<<8 }
+
 // frameQueue passes frames from any goroutine to one, and never blocks.
 type frameQueue struct {
 	wake chan struct{}

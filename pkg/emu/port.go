@@ -218,17 +218,21 @@ func (c *Card) mayTransmit(frame []byte) bool {
 	return false
 }
 
+func (c *Card) pad(frame []byte) []byte {
+	if len(frame) >= shortestFrame {
+		return frame
+	}
+	clear(c.padded[copy(c.padded[:], frame):])
+	return c.padded[:]
+}
+
 // transmit puts a frame on the wire.
 func (c *Card) transmit(frame []byte) {
 	if !c.port.up {
 		c.stats.FramesDropped++
 		return
 	}
-	if len(frame) < shortestFrame {
-		var padded [shortestFrame]byte
-		copy(padded[:], frame)
-		frame = padded[:]
-	}
+	frame = c.pad(frame)
 	c.portCounts.physical[sent][trafficOf(frame)].add(frame)
 	c.cable.send(frame)
 }
@@ -249,8 +253,9 @@ func (c *Card) receiveFrames() (active bool) {
 		}
 		c.stats.FramesReceived++
 		if !c.receiveRoCE(frame, from) {
-			c.stats.FramesDropped++
+			c.receiveEthernet(frame, from)
 		}
 	}
+	c.endRuns()
 	return active
 }

@@ -215,9 +215,7 @@ func (c *Card) resetQP(q *queuePair) {
 	if q.state == stateError {
 		c.flushing = without(c.flushing, &q.flusher)
 	}
-	if q.counters != nil {
-		q.counters.users--
-	}
+	q.counters.hold(-1)
 	q.state, q.context = stateReset, slices.Clone(q.created)
 	q.connection, q.requester, q.responder = connection{}, requester{timed: q.timed}, responder{}
 	q.sq.state, q.sq.posted, q.sq.fetched = sendStopped, 0, 0

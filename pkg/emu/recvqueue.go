@@ -76,7 +76,7 @@ func (c *Card) take(rq *receiveQueue, r *receive) bool {
 }
 
 // newReceiveQueue reads a work queue context, whose stride is an absolute shift.
-func (c *Card) newReceiveQueue(what string, wq []byte) (receiveQueue, *object, error) {
+func (c *Card) newReceiveQueue(what string, wq []byte) (receiveQueue, []*object, error) {
 	rq := receiveQueue{
 		logSize: prm.WQ.LogWQSz.Get(wq), logStride: prm.WQ.LogWQStride.Get(wq),
 		record: record{iova: prm.WQ.DbrAddr.Get(wq)}, pd: prm.WQ.PD.Uint32(wq),
@@ -85,9 +85,13 @@ func (c *Card) newReceiveQueue(what string, wq []byte) (receiveQueue, *object, e
 	rq.linked = kind == prm.WQTypeLinkedList || kind == prm.WQTypeLinkedListStridingRQ
 	rq.hasHead = kind != prm.WQTypeCyclic
 	pd, noPD := c.pds.get(rq.pd)
+	uses := []*object{pd}
+	if rq.pd == 0 && rq.logSize == 0 { // Linux's queue for dropping frames, to which nothing is posted
+		uses, noPD = nil, nil
+	}
 	var badRing error
 	rq.ring, badRing = c.newRing(what, prm.WQ.PAS.Bytes(wq), prm.WQ.LogWQPgSz.Get(wq), prm.WQ.PageOffset.Get(wq), 1<<(rq.logSize+rq.logStride))
-	return rq, pd, cmp.Or(noPD, within(prm.WQ.LogWQSz, wq, 0, c.capability(prm.CmdHCACap.LogMaxWQSz)),
+	return rq, uses, cmp.Or(noPD, within(prm.WQ.LogWQSz, wq, 0, c.capability(prm.CmdHCACap.LogMaxWQSz)),
 		within(prm.WQ.LogWQStride, wq, c.capability(prm.CmdHCACap.LogMinStrideSzRQ), c.capability(prm.CmdHCACap.LogMaxStrideSzRQ)),
 		need(!rq.hasHead || rq.logStride > 4, "the stride leaves no room for a data segment"),
 		within(prm.WQ.WQSignature, wq, 0, 0), c.checkRecord(rq.record.iova), badRing)
@@ -116,14 +120,14 @@ func tail(f field, b []byte) []byte { return b[f.Offset/8:] }
 func (c *Card) createRMP(cmd *command) error {
 	context := tail(prm.CreateRMPIn.Ctx, cmd.in)
 	wq := tail(prm.RMPC.WQ, context)
-	rq, pd, err := c.newReceiveQueue("RMP", wq)
+	rq, uses, err := c.newReceiveQueue("RMP", wq)
 	err = cmp.Or(c.offers(prm.CmdHCACap.LogMaxRMP), within(prm.RMPC.State, context, prm.RMPCStateRdy, prm.RMPCStateRdy),
 		within(prm.WQ.WQType, wq, prm.WQTypeLinkedList, prm.WQTypeLinkedList), err)
 	if err != nil {
 		return err
 	}
 	rmp := &sharedQueue{receiveQueue: rq, context: prm.CreateRMPIn.Ctx.Bytes(cmd.in), limit: uint16(prm.WQ.Lwm.Get(wq))}
-	return c.rmps.create(c, cmd, prm.CreateRMPOut.RMPN, rmp, pd)
+	return c.rmps.create(c, cmd, prm.CreateRMPOut.RMPN, rmp, uses...)
 }
 
 func (c *Card) modifyRMP(cmd *command) error {

@@ -141,9 +141,7 @@ func (c *Card) enterInit(q *queuePair, context []byte) error {
 		}
 	}
 	counters, err := c.findCounters(prm.QPC.CounterSetID.Uint32(context))
-	if counters != nil {
-		counters.users++
-	}
+	counters.hold(1)
 	q.counters = counters
 	return err
 }
