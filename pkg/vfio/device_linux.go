@@ -147,10 +147,17 @@ func (d *kernelDevice) MapBAR(offset, size int) (window *Window, err error) {
 	return window, err
 }
 
+// wholePages returns how far into its page a mapping starts, and the length of the pages that hold it.
+func (d *kernelDevice) wholePages(iova IOVA, size int) (skip, length uint64) {
+	skip = uint64(iova) % uint64(d.info.PageSize)
+	return skip, pages.RoundUp(skip+uint64(size), uint64(d.info.PageSize))
+}
+
 func (d *kernelDevice) MapDMA(iova IOVA, memory []byte, access Access) error {
 	defer runtime.KeepAlive(memory)
 	return d.use("mapping memory", func() error {
-		request := dmaMap{flags: dmaRead, address: uint64(pages.Address(memory)), iova: uint64(iova), length: uint64(len(memory))}
+		skip, length := d.wholePages(iova, len(memory))
+		request := dmaMap{flags: dmaRead, address: uint64(pages.Address(memory)) - skip, iova: uint64(iova) - skip, length: length}
 		if access == ReadWrite {
 			request.flags |= dmaWrite
 		} else {
@@ -186,9 +193,10 @@ func explainNoMemory(wanted uint64) error {
 
 func (d *kernelDevice) UnmapDMA(iova IOVA, size int) error {
 	return d.use("unmapping memory", func() error {
-		request := dmaUnmap{iova: uint64(iova), length: uint64(size)}
+		skip, length := d.wholePages(iova, size)
+		request := dmaUnmap{iova: uint64(iova) - skip, length: length}
 		err := ioctlStruct(d.container, unmapDMA, &request)
-		if err == nil && request.length != uint64(size) { // now the bytes that were mapped
+		if err == nil && request.length != length { // now the bytes that were mapped
 			err = unix.ENOENT
 		}
 		if err != nil {
