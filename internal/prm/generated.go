@@ -85,6 +85,7 @@ const (
 	CmdOpQueryAdapter                                = 0x101      // MLX5_CMD_OP_QUERY_ADAPTER
 	CmdOpQueryCQ                                     = 0x402      // MLX5_CMD_OP_QUERY_CQ
 	CmdOpQueryHCACap                                 = 0x100      // MLX5_CMD_OP_QUERY_HCA_CAP
+	CmdOpQueryHCAVportPkey                           = 0x765      // MLX5_CMD_OP_QUERY_HCA_VPORT_PKEY
 	CmdOpQueryISSI                                   = 0x10a      // MLX5_CMD_OP_QUERY_ISSI
 	CmdOpQueryNICVportContext                        = 0x754      // MLX5_CMD_OP_QUERY_NIC_VPORT_CONTEXT
 	CmdOpQueryPages                                  = 0x107      // MLX5_CMD_OP_QUERY_PAGES
@@ -538,6 +539,7 @@ var CmdHCACap = struct {
 	LogMaxRMP                    Field
 	LogMaxRQT                    Field
 	LogMaxRQTSize                Field
+	ExtStrideNumRange            Field
 	RoCERwSupported              Field
 	LogMaxStrideSzRQ             Field
 	LogMinStrideSzRQ             Field
@@ -637,6 +639,7 @@ var CmdHCACap = struct {
 	LogMaxRMP:                    Field{"log_max_rmp", 0x383, 5, 0},
 	LogMaxRQT:                    Field{"log_max_rqt", 0x38b, 5, 0},
 	LogMaxRQTSize:                Field{"log_max_rqt_size", 0x393, 5, 0},
+	ExtStrideNumRange:            Field{"ext_stride_num_range", 0x3a0, 1, 0},
 	RoCERwSupported:              Field{"roce_rw_supported", 0x3a1, 1, 0},
 	LogMaxStrideSzRQ:             Field{"log_max_stride_sz_rq", 0x3a3, 5, 0},
 	LogMinStrideSzRQ:             Field{"log_min_stride_sz_rq", 0x3ab, 5, 0},
@@ -2095,6 +2098,15 @@ var PerProtocolNetworkingOffloadCaps = struct {
 	EnhancedMultiPktSendWQE: Field{"enhanced_multi_pkt_send_wqe", 0x1a, 1, 0},
 }
 
+// Pkey is mlx5_ifc_pkey_bits.
+var Pkey = struct {
+	Layout
+	Pkey Field
+}{
+	Layout: Layout{"pkey", 4, nil},
+	Pkey:   Field{"pkey", 0x10, 16, 0},
+}
+
 // PmtuReg is mlx5_ifc_pmtu_reg_bits.
 var PmtuReg = struct {
 	Layout
@@ -2322,6 +2334,24 @@ var QueryHCACapOut = struct {
 }{
 	Layout:     Layout{"query_hca_cap_out", 4112, nil},
 	Capability: Field{"capability", 0x80, 32768, 0},
+}
+
+// QueryHCAVportPkeyIn is mlx5_ifc_query_hca_vport_pkey_in_bits.
+var QueryHCAVportPkeyIn = struct {
+	Layout
+	PkeyIndex Field
+}{
+	Layout:    Layout{"query_hca_vport_pkey_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 11}, {Offset: 0x60, Width: 16}}},
+	PkeyIndex: Field{"pkey_index", 0x70, 16, 0},
+}
+
+// QueryHCAVportPkeyOut is mlx5_ifc_query_hca_vport_pkey_out_bits.
+var QueryHCAVportPkeyOut = struct {
+	Layout
+	Pkey Field
+}{
+	Layout: Layout{"query_hca_vport_pkey_out", 16, nil},
+	Pkey:   Field{"pkey", 0x80, 0, 32},
 }
 
 // QueryISSIIn is mlx5_ifc_query_issi_in_bits.

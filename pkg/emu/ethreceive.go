@@ -11,6 +11,7 @@ import (
 const (
 	logStridesBase    = 9
 	logStrideSizeBase = 6
+	fewestLogStrides  = 3 // with ext_stride_num_range
 	cqeFiller         = 1 << 31
 	cqeStridesShift   = 16
 )
@@ -64,19 +65,28 @@ func (c *Card) createRQ(cmd *command) error {
 	q.counters, noCounters = c.findCounters(prm.RQC.CounterSetID.Uint32(context))
 	err := cmp.Or(c.offers(prm.CmdHCACap.LogMaxRQ), noCQ, noCounters, within(prm.RQC.State, context, queueReset, queueReset),
 		within(prm.RQC.MemRQType, context, 0, 0), within(prm.RQC.ScatterFcs, context, 0, 0), within(prm.RQC.TsFormat, context, 0, 0),
-		within(prm.WQ.WQType, wq, 0, prm.WQTypeCyclicStridingRQ), within(prm.WQ.LogWQENumOfStrides, wq, 0, 7), badQueue)
+		within(prm.WQ.WQType, wq, 0, prm.WQTypeCyclicStridingRQ), badQueue, c.readStrides(q, wq))
 	if err != nil {
 		return err
-	}
-	if prm.WQ.WQType.Get(wq) >= prm.WQTypeLinkedListStridingRQ {
-		q.strides = 1 << (logStridesBase + prm.WQ.LogWQENumOfStrides.Get(wq))
-		q.logStrideSize, q.shift = logStrideSizeBase+prm.WQ.LogWQEStrideSize.Get(wq), 2*prm.WQ.TwoByteShiftEn.Get(wq)
 	}
 	q.flusher.flush = func() bool { return c.flushRQ(q) }
 	if err := c.rqs.create(c, cmd, prm.CreateRQOut.RQN, q, append(uses, q.cq.base())...); err != nil {
 		return err
 	}
 	q.counters.hold(1)
+	return nil
+}
+
+func (c *Card) readStrides(q *ethernetRQ, wq []byte) error {
+	if prm.WQ.WQType.Get(wq) < prm.WQTypeLinkedListStridingRQ {
+		return nil
+	}
+	logStrides := logStridesBase + int(int8(prm.WQ.LogWQENumOfStrides.Get(wq)<<4)>>4) // the field is signed
+	q.strides = 1 << logStrides
+	q.logStrideSize, q.shift = logStrideSizeBase+prm.WQ.LogWQEStrideSize.Get(wq), 2*prm.WQ.TwoByteShiftEn.Get(wq)
+	if logStrides < logStridesBase {
+		return cmp.Or(c.offers(prm.CmdHCACap.ExtStrideNumRange), need(logStrides >= fewestLogStrides, "too few strides"))
+	}
 	return nil
 }
 

@@ -62,6 +62,7 @@ func init() {
 		prm.QueryVportStateOut.State.SetBool(cmd.out, c.port.up)
 		return nil
 	})
+	register(prm.CmdOpQueryHCAVportPkey, prm.QueryHCAVportPkeyIn.Layout, prm.QueryHCAVportPkeyOut.Layout, (*Card).queryPKey)
 	register(prm.CmdOpSetL2TableEntry, prm.SetL2TableEntryIn.Layout, prm.SetL2TableEntryOut.Layout, func(c *Card, cmd *command) error {
 		err := c.checkL2Index(prm.SetL2TableEntryIn.TableIndex, cmd.in)
 		if err == nil {
@@ -73,6 +74,18 @@ func init() {
 		delete(c.port.l2Table, prm.DeleteL2TableEntryIn.TableIndex.Uint32(cmd.in))
 		return c.checkL2Index(prm.DeleteL2TableEntryIn.TableIndex, cmd.in)
 	})
+}
+
+// queryPKey has only the default partition to report, which Linux asks of an Ethernet port too.
+func (c *Card) queryPKey(cmd *command) error {
+	entry := prm.QueryHCAVportPkeyOut.Pkey.Bytes(cmd.out)
+	if len(entry) < prm.Pkey.ByteSize {
+		return refuse(badOutputLength, "no room for a P_Key")
+	}
+	if !prm.QueryHCAVportPkeyIn.PkeyIndex.Bool(cmd.in) {
+		prm.Pkey.Pkey.Set(entry, defaultPKey)
+	}
+	return nil
 }
 
 func (c *Card) checkL2Index(index field, in []byte) error {

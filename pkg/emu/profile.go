@@ -158,7 +158,7 @@ var connectX6Dx = profile{
 		prm.CmdHCACap.Dtor, prm.CmdHCACap.FastTeardown, prm.CmdHCACap.DriverVersion, prm.CmdHCACap.SetDethSqpn, prm.CmdHCACap.SwOwnerID,
 		prm.CmdHCACap.OutOfSeqCnt, prm.CmdHCACap.RetransmissionQCounters, prm.CmdHCACap.EnhancedErrorQCounters,
 		prm.CmdHCACap.ModifyRQCounterSetID, prm.CmdHCACap.UMRExtendedTranslationOffset, prm.CmdHCACap.UMRPtrRlky, prm.CmdHCACap.UMRFence,
-		prm.CmdHCACap.MiniCQERespStrideIndex, prm.CmdHCACap.DisableLocalLbUC, prm.CmdHCACap.DisableLocalLbMc,
+		prm.CmdHCACap.MiniCQERespStrideIndex, prm.CmdHCACap.DisableLocalLbUC, prm.CmdHCACap.DisableLocalLbMc, prm.CmdHCACap.ExtStrideNumRange,
 	), []setting{
 		{prm.CmdHCACap.LogMaxEQ, 7}, {prm.CmdHCACap.MaxQPCnt, 127}, {prm.CmdHCACap.LogMaxPD, 23}, {prm.CmdHCACap.LogMaxTIR, 16},
 		{prm.CmdHCACap.LogMaxRQT, 20}, {prm.CmdHCACap.LogMaxRQTSize, 11}, {prm.CmdHCACap.DeviceFrequencyMhz, 1000},

@@ -125,6 +125,9 @@ func (c *Card) linkQP(q *queuePair) ([]*object, error) {
 	default:
 		noRMP = refuse(badParameter, "no such rq_type")
 	}
+	if q.service == serviceUMR { // Linux names its domain only in the transitions
+		pd, noPD = &object{}, nil
+	}
 	if err := cmp.Or(noPD, noUAR, noSendCQ, noReceiveCQ, noRMP); err != nil {
 		return nil, err
 	}

@@ -124,8 +124,11 @@ func (c *Card) transit(cmd *command, t *transition) error {
 		return err
 	}
 	q.state, q.context, q.qkey = t.to, context, prm.QPC.QKey.Uint32(context)
-	if q.service == serviceGSI {
+	switch q.service {
+	case serviceGSI:
 		q.qkey = gsiQKey
+	case serviceUMR:
+		q.domain.pd = prm.QPC.PD.Uint32(given)
 	}
 	q.rights = rights(prm.QPC.Rre.Get(context))*remoteRead | rights(prm.QPC.Rwe.Get(context))*remoteWrite | rights(prm.QPC.Rae.Get(context))*remoteAtomic
 	return nil
