@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/mlx5/mlx5/pkg/hca"
+	"github.com/mlx5/mlx5/pkg/mad"
 	"github.com/mlx5/mlx5/pkg/port"
 )
 
@@ -20,15 +21,16 @@ func init() { commands = append(commands, newInfo) }
 
 type infoReport struct {
 	hca.Info
-	LinkUp       bool              `json:"link_up"`
-	MAC          hca.MAC           `json:"mac,omitzero"`
-	Address      netip.Addr        `json:"address,omitzero"`
-	VLAN         uint16            `json:"vlan,omitzero"`
-	MTU          int               `json:"mtu,omitzero"`
-	RDMAMTU      int               `json:"rdma_mtu"`
-	Capabilities *hca.Capabilities `json:"capabilities"`
-	Health       hca.Health        `json:"health"`
-	Usage        hca.Usage         `json:"usage"`
+	LinkUp       bool                `json:"link_up"`
+	MAC          hca.MAC             `json:"mac,omitzero"`
+	Address      netip.Addr          `json:"address,omitzero"`
+	VLAN         uint16              `json:"vlan,omitzero"`
+	MTU          int                 `json:"mtu,omitzero"`
+	RDMAMTU      int                 `json:"rdma_mtu"`
+	InfiniBand   *hca.InfiniBandPort `json:"infiniband,omitempty"`
+	Capabilities *hca.Capabilities   `json:"capabilities"`
+	Health       hca.Health          `json:"health"`
+	Usage        hca.Usage           `json:"usage"`
 }
 
 func newInfo(a *app) *cobra.Command {
@@ -63,7 +65,7 @@ func describe(ctx context.Context, p *port.Port, wait time.Duration) (*infoRepor
 	address, payload := p.Local()
 	return &infoReport{
 		Info: d.Info(), LinkUp: up, MAC: address.MAC, Address: address.IP, VLAN: p.Config().VLAN, MTU: p.Config().MTU,
-		RDMAMTU: payload, Capabilities: d.Capabilities(), Health: d.Health(), Usage: d.Usage(),
+		RDMAMTU: payload, InfiniBand: d.InfiniBand(), Capabilities: d.Capabilities(), Health: d.Health(), Usage: d.Usage(),
 	}, err
 }
 
@@ -89,7 +91,9 @@ func (r *infoReport) print(w io.Writer) {
 	row("Firmware", "%s, %v", r.Firmware, r.Health)
 	row("NUMA node", "%s", choose(r.NUMANode < 0, "unknown", fmt.Sprint(r.NUMANode)))
 	row("Link", "%s, %s", choose(c.InfiniBand, "InfiniBand", "Ethernet"), choose(r.LinkUp, "up", "down"))
-	if !c.InfiniBand {
+	if ib := r.InfiniBand; ib != nil {
+		row("Subnet", "%v, LID %d, manager at LID %d, P_Keys %#04x", mad.PortState(ib.State), ib.LID, ib.ManagerLID, ib.PKeys)
+	} else {
 		row("MAC", "%v", r.MAC)
 		row("MTU", "%d", r.MTU)
 	}

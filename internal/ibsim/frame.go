@@ -3,6 +3,7 @@ package ibsim
 import (
 	"fmt"
 	"slices"
+	"time"
 )
 
 // Frame is a MAD with its addresses. There is no GRH, SL, P_Key or Q_Key.
@@ -24,6 +25,9 @@ func (f *Frame) Address(lid uint16, qp uint32) {
 
 // MAD returns the datagram in the frame.
 func (f *Frame) MAD() *[256]byte { return (*[256]byte)(f[madAt:]) }
+
+// Destination returns the LID to which a frame was sent.
+func (f *Frame) Destination() uint16 { return be.Uint16(f[0:]) }
 
 // Source returns where a received frame came from.
 func (f *Frame) Source() (lid uint16, qp uint32) { return be.Uint16(f[4:]), be.Uint32(f[12:]) }
@@ -52,6 +56,9 @@ func (f *Frame) isAdministrationRMPP() bool {
 // simulator without one.
 func (c *Conn) Send(frames []Frame) error {
 	frames = slices.DeleteFunc(frames, func(f Frame) bool { return f.isAdministrationRMPP() && f.MAD()[offRMPP+1] != rmppData })
+	if err := c.data.SetWriteDeadline(time.Now().Add(controlTimeout)); err != nil {
+		return fmt.Errorf("ibsim: %w", err)
+	}
 	for len(frames) > 0 {
 		n, err := send(c.data, frames)
 		if err != nil {

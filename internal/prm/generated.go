@@ -71,9 +71,11 @@ const (
 	CmdOpInit2initQP                                 = 0x50e      // MLX5_CMD_OP_INIT2INIT_QP
 	CmdOpInit2rtrQP                                  = 0x503      // MLX5_CMD_OP_INIT2RTR_QP
 	CmdOpInitHCA                                     = 0x102      // MLX5_CMD_OP_INIT_HCA
+	CmdOpMADIfc                                      = 0x50d      // MLX5_CMD_OP_MAD_IFC
 	CmdOpManagePages                                 = 0x108      // MLX5_CMD_OP_MANAGE_PAGES
 	CmdOpModifyCQ                                    = 0x403      // MLX5_CMD_OP_MODIFY_CQ
 	CmdOpModifyFlowTable                             = 0x93c      // MLX5_CMD_OP_MODIFY_FLOW_TABLE
+	CmdOpModifyHCAVportContext                       = 0x763      // MLX5_CMD_OP_MODIFY_HCA_VPORT_CONTEXT
 	CmdOpModifyNICVportContext                       = 0x755      // MLX5_CMD_OP_MODIFY_NIC_VPORT_CONTEXT
 	CmdOpModifyRMP                                   = 0x90d      // MLX5_CMD_OP_MODIFY_RMP
 	CmdOpModifyRQ                                    = 0x909      // MLX5_CMD_OP_MODIFY_RQ
@@ -85,6 +87,8 @@ const (
 	CmdOpQueryAdapter                                = 0x101      // MLX5_CMD_OP_QUERY_ADAPTER
 	CmdOpQueryCQ                                     = 0x402      // MLX5_CMD_OP_QUERY_CQ
 	CmdOpQueryHCACap                                 = 0x100      // MLX5_CMD_OP_QUERY_HCA_CAP
+	CmdOpQueryHCAVportContext                        = 0x762      // MLX5_CMD_OP_QUERY_HCA_VPORT_CONTEXT
+	CmdOpQueryHCAVportGID                            = 0x764      // MLX5_CMD_OP_QUERY_HCA_VPORT_GID
 	CmdOpQueryHCAVportPkey                           = 0x765      // MLX5_CMD_OP_QUERY_HCA_VPORT_PKEY
 	CmdOpQueryISSI                                   = 0x10a      // MLX5_CMD_OP_QUERY_ISSI
 	CmdOpQueryNICVportContext                        = 0x754      // MLX5_CMD_OP_QUERY_NIC_VPORT_CONTEXT
@@ -177,6 +181,7 @@ const (
 	Ieee8023CountersGroup                            = 0x0        // MLX5_IEEE_802_3_COUNTERS_GROUP
 	IfcFlowDestinationTypeFlowTable                  = 0x1        // MLX5_IFC_FLOW_DESTINATION_TYPE_FLOW_TABLE
 	IfcFlowDestinationTypeTIR                        = 0x2        // MLX5_IFC_FLOW_DESTINATION_TYPE_TIR
+	InfinibandPortCountersGroup                      = 0x20       // MLX5_INFINIBAND_PORT_COUNTERS_GROUP
 	InitialSegHealthSyndromeAsynchronousEQBufOverrun = 0xc        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_ASYNCHRONOUS_EQ_BUF_OVERRUN
 	InitialSegHealthSyndromeDeadIrisc                = 0x7        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_DEAD_IRISC
 	InitialSegHealthSyndromeEQInv                    = 0xe        // MLX5_INITIAL_SEG_HEALTH_SYNDROME_EQ_INV
@@ -233,7 +238,12 @@ const (
 	PerTrafficClassCountersGroup                     = 0x11       // MLX5_PER_TRAFFIC_CLASS_COUNTERS_GROUP
 	PhysicalLayerCountersGroup                       = 0x12       // MLX5_PHYSICAL_LAYER_COUNTERS_GROUP
 	PortChangeSubtypeActive                          = 0x4        // MLX5_PORT_CHANGE_SUBTYPE_ACTIVE
+	PortChangeSubtypeClientRereg                     = 0x9        // MLX5_PORT_CHANGE_SUBTYPE_CLIENT_REREG
 	PortChangeSubtypeDown                            = 0x1        // MLX5_PORT_CHANGE_SUBTYPE_DOWN
+	PortChangeSubtypeGUID                            = 0x8        // MLX5_PORT_CHANGE_SUBTYPE_GUID
+	PortChangeSubtypeInitialized                     = 0x5        // MLX5_PORT_CHANGE_SUBTYPE_INITIALIZED
+	PortChangeSubtypeLID                             = 0x6        // MLX5_PORT_CHANGE_SUBTYPE_LID
+	PortChangeSubtypePkey                            = 0x7        // MLX5_PORT_CHANGE_SUBTYPE_PKEY
 	PortDown                                         = 0x2        // MLX5_PORT_DOWN
 	PortUp                                           = 0x1        // MLX5_PORT_UP
 	QPCAtomicModeIBSpec                              = 0x1        // MLX5_QPC_ATOMIC_MODE_IB_SPEC
@@ -262,6 +272,7 @@ const (
 	QPStateRst                                       = 0x0        // MLX5_QP_STATE_RST
 	QPStateRtr                                       = 0x2        // MLX5_QP_STATE_RTR
 	QPStateRts                                       = 0x3        // MLX5_QP_STATE_RTS
+	QPStQp0                                          = 0x7        // MLX5_QP_ST_QP0
 	QPStQp1                                          = 0x8        // MLX5_QP_ST_QP1
 	QPStRC                                           = 0x0        // MLX5_QP_ST_RC
 	QPStRegUMR                                       = 0xc        // MLX5_QP_ST_REG_UMR
@@ -275,9 +286,11 @@ const (
 	RegHostEndianness                                = 0x7004     // MLX5_REG_HOST_ENDIANNESS
 	RegNodeDesc                                      = 0x6001     // MLX5_REG_NODE_DESC
 	RegPaos                                          = 0x5006     // MLX5_REG_PAOS
+	RegPcap                                          = 0x5001     // MLX5_REG_PCAP
 	RegPmtu                                          = 0x5003     // MLX5_REG_PMTU
 	RegPpcnt                                         = 0x5008     // MLX5_REG_PPCNT
 	RegPtys                                          = 0x5004     // MLX5_REG_PTYS
+	RegPvlc                                          = 0x500f     // MLX5_REG_PVLC
 	Rfc2819CountersGroup                             = 0x2        // MLX5_RFC_2819_COUNTERS_GROUP
 	Rfc2863CountersGroup                             = 0x1        // MLX5_RFC_2863_COUNTERS_GROUP
 	Rfc3635CountersGroup                             = 0x3        // MLX5_RFC_3635_COUNTERS_GROUP
@@ -493,6 +506,7 @@ var CmdHCACap = struct {
 	PkeyTableSize                Field
 	VportGroupManager            Field
 	VhcaGroupManager             Field
+	IBVirt                       Field
 	NICFlowTable                 Field
 	EswitchManager               Field
 	LocalCaAckDelay              Field
@@ -593,6 +607,7 @@ var CmdHCACap = struct {
 	PkeyTableSize:                Field{"pkey_table_size", 0x190, 16, 0},
 	VportGroupManager:            Field{"vport_group_manager", 0x1a0, 1, 0},
 	VhcaGroupManager:             Field{"vhca_group_manager", 0x1a1, 1, 0},
+	IBVirt:                       Field{"ib_virt", 0x1a2, 1, 0},
 	NICFlowTable:                 Field{"nic_flow_table", 0x1a6, 1, 0},
 	EswitchManager:               Field{"eswitch_manager", 0x1a7, 1, 0},
 	LocalCaAckDelay:              Field{"local_ca_ack_delay", 0x1ab, 5, 0},
@@ -1638,6 +1653,47 @@ var FteMatchSetLyr24 = struct {
 	DstIpv4DstIpv6: Field{"dst_ipv4_dst_ipv6", 0x180, 128, 0},
 }
 
+// HCAVportContext is mlx5_ifc_hca_vport_context_bits.
+var HCAVportContext = struct {
+	Layout
+	FieldSelect         Field
+	HasSmi              Field
+	GrhRequired         Field
+	NumPortPlane        Field
+	PortPhysicalState   Field
+	PortState           Field
+	VportState          Field
+	SystemImageGUID     Field
+	PortGUID            Field
+	NodeGUID            Field
+	CapMask1            Field
+	CapMask1FieldSelect Field
+	LID                 Field
+	Lmc                 Field
+	SubnetTimeout       Field
+	SmLID               Field
+	SmSl                Field
+}{
+	Layout:              Layout{"hca_vport_context", 512, nil},
+	FieldSelect:         Field{"field_select", 0x0, 32, 0},
+	HasSmi:              Field{"has_smi", 0x101, 1, 0},
+	GrhRequired:         Field{"grh_required", 0x103, 1, 0},
+	NumPortPlane:        Field{"num_port_plane", 0x108, 8, 0},
+	PortPhysicalState:   Field{"port_physical_state", 0x110, 4, 0},
+	PortState:           Field{"port_state", 0x118, 4, 0},
+	VportState:          Field{"vport_state", 0x11c, 4, 0},
+	SystemImageGUID:     Field{"system_image_guid", 0x140, 64, 0},
+	PortGUID:            Field{"port_guid", 0x180, 64, 0},
+	NodeGUID:            Field{"node_guid", 0x1c0, 64, 0},
+	CapMask1:            Field{"cap_mask1", 0x200, 32, 0},
+	CapMask1FieldSelect: Field{"cap_mask1_field_select", 0x220, 32, 0},
+	LID:                 Field{"lid", 0x300, 16, 0},
+	Lmc:                 Field{"lmc", 0x318, 3, 0},
+	SubnetTimeout:       Field{"subnet_timeout", 0x31b, 5, 0},
+	SmLID:               Field{"sm_lid", 0x320, 16, 0},
+	SmSl:                Field{"sm_sl", 0x330, 4, 0},
+}
+
 // HealthBuffer is mlx5_ifc_health_buffer_bits.
 var HealthBuffer = struct {
 	Layout
@@ -1723,6 +1779,26 @@ var MACAddressLayout = struct {
 }{
 	Layout:      Layout{"mac_address_layout", 8, nil},
 	MACAddr4732: Field{"mac_addr_47_32", 0x10, 16, 0},
+}
+
+// MADIfcIn is mlx5_ifc_mad_ifc_in_bits.
+var MADIfcIn = struct {
+	Layout
+	Port Field
+	MAD  Field
+}{
+	Layout: Layout{"mad_ifc_in", 272, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x60, Width: 32}}},
+	Port:   Field{"port", 0x58, 8, 0},
+	MAD:    Field{"mad", 0x80, 2048, 8},
+}
+
+// MADIfcOut is mlx5_ifc_mad_ifc_out_bits.
+var MADIfcOut = struct {
+	Layout
+	ResponseMADPacket Field
+}{
+	Layout:            Layout{"mad_ifc_out", 272, nil},
+	ResponseMADPacket: Field{"response_mad_packet", 0x80, 2048, 8},
 }
 
 // ManagePagesIn is mlx5_ifc_manage_pages_in_bits.
@@ -1828,6 +1904,22 @@ var ModifyFlowTableOut = struct {
 	Layout
 }{
 	Layout: Layout{"modify_flow_table_out", 16, nil},
+}
+
+// ModifyHCAVportContextIn is mlx5_ifc_modify_hca_vport_context_in_bits.
+var ModifyHCAVportContextIn = struct {
+	Layout
+	HCAVportContext Field
+}{
+	Layout:          Layout{"modify_hca_vport_context_in", 528, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 11}, {Offset: 0x60, Width: 32}, {Offset: 0xa0, Width: 224}, {Offset: 0x184, Width: 4}, {Offset: 0x1a0, Width: 32}, {Offset: 0x300, Width: 128}, {Offset: 0x390, Width: 4}, {Offset: 0x3b4, Width: 12}, {Offset: 0x3e0, Width: 3232}}},
+	HCAVportContext: Field{"hca_vport_context", 0x80, 4096, 0},
+}
+
+// ModifyHCAVportContextOut is mlx5_ifc_modify_hca_vport_context_out_bits.
+var ModifyHCAVportContextOut = struct {
+	Layout
+}{
+	Layout: Layout{"modify_hca_vport_context_out", 16, nil},
 }
 
 // ModifyNICVportContextIn is mlx5_ifc_modify_nic_vport_context_in_bits.
@@ -2075,6 +2167,17 @@ var PaosReg = struct {
 	Ase:         Field{"ase", 0x20, 1, 0},
 }
 
+// PcapReg is mlx5_ifc_pcap_reg_bits.
+var PcapReg = struct {
+	Layout
+	LocalPort          Field
+	PortCapabilityMask Field
+}{
+	Layout:             Layout{"pcap_reg", 20, nil},
+	LocalPort:          Field{"local_port", 0x8, 8, 0},
+	PortCapabilityMask: Field{"port_capability_mask", 0x20, 128, 32},
+}
+
 // PerProtocolNetworkingOffloadCaps is mlx5_ifc_per_protocol_networking_offload_caps_bits.
 var PerProtocolNetworkingOffloadCaps = struct {
 	Layout
@@ -2142,12 +2245,27 @@ var PtysReg = struct {
 	EthProtoCapability Field
 	EthProtoAdmin      Field
 	EthProtoOper       Field
+	IBLinkWidthOper    Field
+	IBProtoOper        Field
 }{
 	Layout:             Layout{"ptys_reg", 64, nil},
 	LocalPort:          Field{"local_port", 0x8, 8, 0},
 	EthProtoCapability: Field{"eth_proto_capability", 0x60, 32, 0},
 	EthProtoAdmin:      Field{"eth_proto_admin", 0xc0, 32, 0},
 	EthProtoOper:       Field{"eth_proto_oper", 0x120, 32, 0},
+	IBLinkWidthOper:    Field{"ib_link_width_oper", 0x140, 16, 0},
+	IBProtoOper:        Field{"ib_proto_oper", 0x150, 16, 0},
+}
+
+// PvlcReg is mlx5_ifc_pvlc_reg_bits.
+var PvlcReg = struct {
+	Layout
+	LocalPort Field
+	VlHWCap   Field
+}{
+	Layout:    Layout{"pvlc_reg", 16, nil},
+	LocalPort: Field{"local_port", 0x8, 8, 0},
+	VlHWCap:   Field{"vl_hw_cap", 0x3c, 4, 0},
 }
 
 // QP2errIn is mlx5_ifc_qp_2err_in_bits.
@@ -2334,6 +2452,44 @@ var QueryHCACapOut = struct {
 }{
 	Layout:     Layout{"query_hca_cap_out", 4112, nil},
 	Capability: Field{"capability", 0x80, 32768, 0},
+}
+
+// QueryHCAVportContextIn is mlx5_ifc_query_hca_vport_context_in_bits.
+var QueryHCAVportContextIn = struct {
+	Layout
+	VportNumber Field
+}{
+	Layout:      Layout{"query_hca_vport_context_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 11}, {Offset: 0x60, Width: 32}}},
+	VportNumber: Field{"vport_number", 0x50, 16, 0},
+}
+
+// QueryHCAVportContextOut is mlx5_ifc_query_hca_vport_context_out_bits.
+var QueryHCAVportContextOut = struct {
+	Layout
+	HCAVportContext Field
+}{
+	Layout:          Layout{"query_hca_vport_context_out", 528, nil},
+	HCAVportContext: Field{"hca_vport_context", 0x80, 4096, 0},
+}
+
+// QueryHCAVportGIDIn is mlx5_ifc_query_hca_vport_gid_in_bits.
+var QueryHCAVportGIDIn = struct {
+	Layout
+	GIDIndex Field
+}{
+	Layout:   Layout{"query_hca_vport_gid_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 11}, {Offset: 0x60, Width: 16}}},
+	GIDIndex: Field{"gid_index", 0x70, 16, 0},
+}
+
+// QueryHCAVportGIDOut is mlx5_ifc_query_hca_vport_gid_out_bits.
+var QueryHCAVportGIDOut = struct {
+	Layout
+	GidsNum Field
+	GID     Field
+}{
+	Layout:  Layout{"query_hca_vport_gid_out", 16, nil},
+	GidsNum: Field{"gids_num", 0x60, 16, 0},
+	GID:     Field{"gid", 0x80, 0, 128},
 }
 
 // QueryHCAVportPkeyIn is mlx5_ifc_query_hca_vport_pkey_in_bits.

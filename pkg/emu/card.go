@@ -28,13 +28,15 @@ var be = binary.BigEndian
 
 // Config describes a card. The zero Config is a ConnectX-6 Dx cabled to nothing.
 type Config struct {
-	Profile string           // "cx6dx" (the default), "cx4lx" or "vf"
+	Profile string           // "cx6dx" (the default), "cx4lx", "vf" or "ib"
 	Seed    uint64           // of object numbers, command order, losses and junk in unused fields
 	MAC     net.HardwareAddr // random by default; a VF reports zeros unless this is set
 
 	LAN  *LAN    // joins a network in this process
 	Dir  string  // joins the network of unix datagram sockets in a folder, which is made if need be
 	Loss float64 // the share of frames that the card drops instead of sending, from 0 to 1
+
+	InfiniBand
 
 	CommandLatency time.Duration // of every firmware command; commands overlap
 	PageSize       int           // of the IOMMU; the host's by default
@@ -57,6 +59,7 @@ type Card struct {
 	stopped chan struct{}
 	inbox   *frameQueue
 	cable   cable
+	ib      *infiniBand // nil on an Ethernet card
 
 	mu         sync.Mutex
 	now        time.Duration // since born, as of this pass
@@ -92,10 +95,11 @@ func init() {
 	})
 }
 
-// ParseConfig reads a name of the form emu[:PROFILE][,lan=DIR][,loss=SHARE][,mac=MAC][,seed=N].
+// ParseConfig reads a name of the form emu[:PROFILE][,lan=DIR][,loss=SHARE][,mac=MAC][,seed=N],
+// and the settings of [InfiniBand].
 func ParseConfig(name vfio.Name) (Config, error) {
 	config := Config{Profile: name.Model, Dir: name.Settings["lan"]}
-	err := name.CheckSettings("lan", "loss", "mac", "seed")
+	err := cmp.Or(name.CheckSettings("lan", "loss", "mac", "seed", "ibsim", "sm", "sma"), config.parse(name))
 	if err != nil {
 		return config, err
 	}
@@ -158,9 +162,12 @@ func New(config Config) (*Card, error) {
 		c.mac = [6]byte(be.AppendUint64(nil, 2<<56|rand.Uint64()>>8))
 	}
 	c.powerOn()
-	var err error
-	if c.cable, err = plugIn(config, c.inbox); err != nil {
+	err := c.startInfiniBand()
+	if err != nil {
 		return nil, err
+	}
+	if c.cable, err = plugIn(config, c.inbox); err != nil {
+		return nil, errors.Join(err, c.stopInfiniBand())
 	}
 	go c.run()
 	return c, nil
@@ -242,7 +249,7 @@ func (c *Card) Close() error {
 	c.mu.Unlock()
 	signal(c.wake)
 	<-c.stopped
-	return errors.Join(append(problems, c.cable.unplug())...)
+	return errors.Join(append(problems, c.stopInfiniBand(), c.cable.unplug())...)
 }
 
 func (c *Card) leftovers() []string {

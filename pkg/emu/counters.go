@@ -170,6 +170,8 @@ func (c *Card) portCounterGroup(group uint64) (map[field]uint64, bool) {
 			prm.Eth2819CntrsGrpDataLayout.EtherStatsOctetsHigh: rx.bytes, prm.Eth2819CntrsGrpDataLayout.EtherStatsPktsHigh: rx.frames,
 			prm.Eth2819CntrsGrpDataLayout.EtherStatsOversizePktsHigh: in[badTraffic].frames,
 		}, true
+	case prm.InfinibandPortCountersGroup:
+		return nil, c.ib != nil // errors, of which there are none
 	case prm.Rfc3635CountersGroup, prm.EthernetExtendedCountersGroup, prm.PerPriorityCountersGroup,
 		prm.PerTrafficClassCountersGroup, prm.PhysicalLayerCountersGroup:
 		return nil, true // nothing that they count is modelled

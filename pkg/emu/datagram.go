@@ -47,6 +47,9 @@ func (c *Card) sendDatagram(q *queuePair, r *request, p *wire.Transport) failure
 	} else if source := prm.QPC.DethSqpn.Uint32(q.context); source != 0 {
 		p.DETH.SourceQP = source
 	}
+	if c.ib != nil {
+		return c.sendByLID(q, av, p)
+	}
 	route := wire.Route{
 		DstMAC: [6]byte(av[avMAC:]), Dst: netip.AddrFrom16([16]byte(av[avGID:])).Unmap(), Priority: av[avPriority] >> 1 & 7,
 		TrafficClass: av[avTrafficClass], HopLimit: av[avHopLimit], FlowLabel: flow & 0xfffff, SrcPort: be.Uint16(av[avSourcePort:]),

@@ -53,7 +53,7 @@ type resources struct {
 	port     port
 	ethernet
 
-	gsi         *queuePair
+	gsi, smi    *queuePair
 	subscribed  []*eventQueue
 	senders     map[uint32]*sendQueue // by the number in their doorbells
 	polled      []*uar                // those with a window

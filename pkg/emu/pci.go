@@ -25,14 +25,18 @@ type configSpace struct{ value, writable [configSize]byte }
 
 // newConfigSpace returns the space as VFIO leaves it at open: decoding memory, but no bus master.
 func newConfigSpace(p *profile) (s configSpace) {
-	const mellanox, ethernetClass, link = 0x15b3, 0x020000, 16<<4 | 4 // x16 at 16 GT/s
+	const mellanox, link = 0x15b3, 16<<4 | 4 // x16 at 16 GT/s
+	class := uint32(0x020000)                // Ethernet
+	if p.infiniBand {
+		class = 0x020700
+	}
 	for _, r := range []struct {
 		offset          int
 		value, writable uint32
 	}{
 		{0x00, uint32(p.deviceID)<<16 | mellanox, 0},
 		{commandRegister, 1<<20 | memorySpace, 0x0546}, // with a capability list
-		{0x08, ethernetClass << 8, 0},
+		{0x08, class << 8, 0},
 		{0x0c, 0, 0xff},
 		{0x10, 0xc, -uint32(p.barSize)}, // BAR0: 64 bits, prefetchable
 		{0x14, 0, ^uint32(0)},

@@ -76,18 +76,6 @@ func init() {
 	})
 }
 
-// queryPKey has only the default partition to report, which Linux asks of an Ethernet port too.
-func (c *Card) queryPKey(cmd *command) error {
-	entry := prm.QueryHCAVportPkeyOut.Pkey.Bytes(cmd.out)
-	if len(entry) < prm.Pkey.ByteSize {
-		return refuse(badOutputLength, "no room for a P_Key")
-	}
-	if !prm.QueryHCAVportPkeyIn.PkeyIndex.Bool(cmd.in) {
-		prm.Pkey.Pkey.Set(entry, defaultPKey)
-	}
-	return nil
-}
-
 func (c *Card) checkL2Index(index field, in []byte) error {
 	return cmp.Or(c.offers(prm.CmdHCACap.EswitchManager), within(index, in, 0, uint64(c.limit(prm.CmdHCACap.LogMaxL2Table)-1)))
 }
@@ -110,6 +98,10 @@ func (c *Card) setLink(up bool) {
 		return
 	}
 	c.port.up = up
+	if c.ib != nil {
+		c.trainInfiniBand()
+		return
+	}
 	e := event{eventSubtype: prm.PortChangeSubtypeDown, eventData + 8: 1 << 4}
 	if up {
 		e[eventSubtype] = prm.PortChangeSubtypeActive
@@ -265,7 +257,11 @@ func (c *Card) receiveFrames() (active bool) {
 			c.portCounts.physical[received][trafficOf(frame)].add(frame)
 		}
 		c.stats.FramesReceived++
-		if !c.receiveRoCE(frame, from) {
+		if c.ib != nil {
+			if !c.receiveInfiniBand(frame, from) {
+				c.stats.FramesDropped++
+			}
+		} else if !c.receiveRoCE(frame, from) {
 			c.receiveEthernet(frame, from)
 		}
 	}

@@ -15,6 +15,7 @@ type profile struct {
 	barSize    int
 	clockKHz   uint64
 	virtual    bool
+	infiniBand bool
 	inlineMode uint64 // what the vport asks of Ethernet sends
 	linkMode   uint64 // a bit of eth_proto_oper
 

@@ -60,6 +60,7 @@ type queuePair struct {
 type connection struct {
 	route      wire.Route
 	routeIndex int // of the source address
+	lidRoute   lidRoute
 	loopback   bool
 	remote     uint32
 	mtu        uint32
@@ -69,7 +70,9 @@ type connection struct {
 	counters   *counterSet
 }
 
-func (q *queuePair) datagram() bool { return q.service == serviceUD || q.service == serviceGSI }
+func (q *queuePair) datagram() bool {
+	return q.service == serviceUD || q.service == serviceGSI || q.service == serviceSMI
+}
 
 func init() {
 	register(prm.CmdOpCreateQP, prm.CreateQPIn.Layout, prm.CreateQPOut.Layout, (*Card).createQP)
@@ -81,10 +84,10 @@ func (c *Card) createQP(cmd *command) error {
 	context := prm.CreateQPIn.QPC.Bytes(cmd.in)
 	q := &queuePair{created: context, context: slices.Clone(context), service: prm.QPC.St.Get(context)}
 	switch {
-	case !slices.Contains([]uint64{serviceRC, serviceUD, serviceGSI, serviceUMR}, q.service):
+	case !slices.Contains([]uint64{serviceRC, serviceUD, serviceGSI, serviceUMR}, q.service) && (q.service != serviceSMI || c.ib == nil):
 		return refuse(badParameter, "service type %#x is not offered on this port", q.service).with(syndromeBadService)
-	case q.service == serviceGSI && c.gsi != nil:
-		return refuse(resourceBusy, "the port already has a QP1")
+	case q.service == serviceGSI && c.gsi != nil, q.service == serviceSMI && c.smi != nil:
+		return refuse(resourceBusy, "the port already has its QP0 or QP1")
 	}
 	uses, err := c.linkQP(q)
 	if err == nil {
@@ -105,8 +108,11 @@ func (c *Card) createQP(cmd *command) error {
 	q.sq.owner, q.sq.work = q.base(), func() bool { return c.runQP(q) }
 	q.flusher.flush = func() bool { return c.flushQP(q) }
 	c.attachSender(&q.sq)
-	if q.service == serviceGSI {
+	switch q.service {
+	case serviceGSI:
 		c.gsi = q
+	case serviceSMI:
+		c.smi = q
 	}
 	return nil
 }
@@ -190,8 +196,11 @@ func (c *Card) destroyQP(cmd *command) error {
 	}
 	c.resetQP(q)
 	c.detachSender(&q.sq)
-	if c.gsi == q {
+	switch q {
+	case c.gsi:
 		c.gsi = nil
+	case c.smi:
+		c.smi = nil
 	}
 	_, err = c.qps.remove(c, q.number)
 	c.releasePages()

@@ -34,6 +34,9 @@ func (c *Card) accessRegister(cmd *command) error {
 	id := prm.AccessRegisterIn.RegisterID.Get(cmd.in)
 	given, data := prm.AccessRegisterIn.RegisterData.Bytes(cmd.in), prm.AccessRegisterOut.RegisterData.Bytes(cmd.out)
 	r := registers[id]
+	if own, ok := infiniBandRegisters[id]; ok && c.ib != nil {
+		r = own
+	}
 	access := r.read
 	if cmd.opMod == prm.AccessRegisterInOpModWrite {
 		access = r.write

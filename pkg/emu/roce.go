@@ -84,6 +84,9 @@ func (c *Card) completeRoute(route *wire.Route, index int) error {
 }
 
 func (c *Card) readPath(q *queuePair, path []byte) error {
+	if c.ib != nil {
+		return c.readLIDPath(q, path)
+	}
 	// Linux's and rdma-core's own queues set nothing else in such a path.
 	if q.loopback = prm.Ads.Fl.Bool(path); q.loopback {
 		offered := prm.RoCECap.FlRCQPWhenRoCEDisabled
@@ -106,6 +109,8 @@ func (c *Card) readPath(q *queuePair, path []byte) error {
 func (c *Card) sendToPeer(q *queuePair, p *wire.Transport) {
 	p.DestQP = q.remote
 	switch {
+	case c.ib != nil:
+		c.sendInfiniBand(q, &q.lidRoute, p)
 	case q.loopback:
 		c.sendPacket(&wire.Route{}, p, true)
 	case c.port.roce && c.address(q.routeIndex).ip == q.route.Src:
@@ -148,13 +153,21 @@ func (c *Card) receiveRoCE(frame []byte, from origin) bool {
 	case opcode == wire.CongestionNotification:
 	case q.datagram() && opcode.Headers()&wire.HasDETH != 0:
 		c.receiveDatagram(q, &p)
-	case q.service != serviceRC || opcode.Service() != wire.RC && kindOf(opcode) != atomicRequest,
-		q.loopback != (from == forced), !q.loopback && (p.Src != q.route.Dst || p.Dst != q.route.Src):
+	case q.loopback != (from == forced), !q.loopback && (p.Src != q.route.Dst || p.Dst != q.route.Src), !c.receiveConnected(q, &p.Transport):
 		c.stats.FramesDropped++
+	}
+	return true
+}
+
+// receiveConnected reports whether a packet from q's peer is one that q can take.
+func (c *Card) receiveConnected(q *queuePair, p *wire.Transport) bool {
+	switch opcode := p.Opcode; {
+	case q.state != stateRTR && q.state != stateRTS, q.service != serviceRC, opcode.Service() != wire.RC && kindOf(opcode) != atomicRequest:
+		return false
 	case wire.ReadResponseFirst <= opcode && opcode <= wire.AtomicAcknowledge:
-		c.handleResponse(q, &p.Transport)
+		c.handleResponse(q, p)
 	default:
-		c.handleRequest(q, &p.Transport)
+		c.handleRequest(q, p)
 	}
 	return true
 }

@@ -134,8 +134,12 @@ func (c *Card) transit(cmd *command, t *transition) error {
 	return nil
 }
 
-// lastPKeyIndex is 0 because an Ethernet port has only the default partition.
-func (c *Card) lastPKeyIndex() uint64 { return 0 }
+func (c *Card) lastPKeyIndex() uint64 {
+	if c.ib == nil {
+		return 0 // an Ethernet port has only the default partition
+	}
+	return pkeyCount - 1
+}
 
 func (c *Card) enterInit(q *queuePair, context []byte) error {
 	if prm.QPC.DethSqpn.Bool(context) {

@@ -123,7 +123,7 @@ func (d *Device) Usage() Usage {
 func (d *Device) fail(cause error) {
 	d.failOnce.Do(func() {
 		d.health.quiet.Store(true) // keep the report from before the reset
-		if d.opened.Load() { // otherwise Open returns the cause
+		if d.opened.Load() {       // otherwise Open returns the cause
 			d.log.Error("the card has failed", "device", d.info.Name, "cause", cause)
 		}
 		// Either step ends DMA, and both fail only if the card is gone, which ends it too.

@@ -33,6 +33,8 @@ type link struct {
 	mtu       int
 	addresses []*Address // by index in the card's table
 	roce      bool       // we turned it on
+
+	infiniBand infiniBand
 }
 
 func (l *link) changed() {
@@ -56,7 +58,7 @@ func (l *link) nextChange() <-chan struct{} {
 // startLink does for an Ethernet port what Linux's network and RDMA drivers do between them.
 func (d *Device) startLink(ctx context.Context) error {
 	if d.caps.InfiniBand {
-		return nil
+		return d.startInfiniBand(ctx)
 	}
 	out, err := d.exec(ctx, NewCommand(prm.CmdOpQueryNICVportContext, 0, prm.QueryNICVportContextIn.ByteSize), prm.QueryNICVportContextOut.ByteSize)
 	if err != nil {
@@ -189,6 +191,9 @@ func (d *Device) SetMTU(ctx context.Context, mtu int) error {
 
 // LinkUp asks the card whether the port can carry traffic.
 func (d *Device) LinkUp(ctx context.Context) (bool, error) {
+	if d.caps.InfiniBand {
+		return d.infiniBandUp(ctx)
+	}
 	in := NewCommand(prm.CmdOpQueryVportState, prm.VportStateOpModVnicVport, prm.QueryVportStateIn.ByteSize)
 	out, err := d.Exec(ctx, in, prm.QueryVportStateOut.ByteSize)
 	return err == nil && prm.QueryVportStateOut.State.Get(out) == prm.QueryVportStateOutStateUp, err
@@ -212,7 +217,7 @@ func (d *Device) WaitLink(ctx context.Context) error {
 		case <-d.Done():
 			return d.Err()
 		case <-ctx.Done():
-			return fmt.Errorf("%w (%w)", ErrLinkDown, context.Cause(ctx))
+			return fmt.Errorf("%w (%w)", d.whyDown(), context.Cause(ctx))
 		}
 	}
 }

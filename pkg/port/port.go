@@ -26,6 +26,7 @@ type Port struct {
 	domain *hca.Domain
 	config Config
 	ethernet
+	management management
 
 	close func() error
 }
@@ -72,12 +73,12 @@ func (p *Port) start(ctx context.Context) (err error) {
 		return err
 	}
 	if p.device.Capabilities().InfiniBand {
-		return nil
+		return p.startInfiniBand(ctx)
 	}
 	return p.startEthernet(ctx)
 }
 
-func (p *Port) shutDown() error { return p.device.Close() }
+func (p *Port) shutDown() error { return errors.Join(p.management.close(), p.device.Close()) }
 
 // Close closes everything made on the port, and releases the card. Owners' polling
 // flushes what was in flight. It is safe twice, and from any goroutine.
@@ -109,11 +110,17 @@ func (p *Port) NewCQ(ctx context.Context, config cq.Config) (*cq.Queue, error) {
 
 // NewRC makes a queue pair for a reliable connection.
 func (p *Port) NewRC(ctx context.Context, config qp.Config) (*qp.RC, error) {
+	if err := p.awaitLID(ctx); err != nil {
+		return nil, err
+	}
 	return qp.NewRC(ctx, p.complete(config))
 }
 
 // NewUD makes a queue pair for datagrams.
 func (p *Port) NewUD(ctx context.Context, config qp.Config) (*qp.UD, error) {
+	if err := p.awaitLID(ctx); err != nil {
+		return nil, err
+	}
 	return qp.NewUD(ctx, p.complete(config))
 }
 

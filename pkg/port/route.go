@@ -60,6 +60,9 @@ func LinkLocal(m hca.MAC) netip.Addr {
 
 // Local returns the address at which peers reach the port, and the most payload in one of its packets.
 func (p *Port) Local() (address qp.Address, mtu int) {
+	if ib := p.device.InfiniBand(); ib != nil {
+		return qp.Address{IP: ib.GIDs[0], LID: ib.LID}, ib.MTU
+	}
 	address.MAC = p.mac
 	if p.primary != nil {
 		address.IP = p.primary.IP
@@ -79,6 +82,9 @@ func (e *RouteError) Error() string {
 
 // Route finds the way to a peer. The first call waits for the link, for up to [hca.LinkTimeout].
 func (p *Port) Route(ctx context.Context, peer qp.Address) (qp.Path, error) {
+	if p.device.InfiniBand() != nil {
+		return p.routeInfiniBand(ctx, peer)
+	}
 	if p.primary == nil {
 		return qp.Path{}, &hca.UnsupportedError{Feature: "RoCE on this function"}
 	}

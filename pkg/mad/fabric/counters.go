@@ -2,6 +2,7 @@ package fabric
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/mlx5/mlx5/pkg/mad"
@@ -129,9 +130,15 @@ func ReadCounters(ctx context.Context, c *mad.Client, ports []*Port) ([]*Reading
 }
 
 // ResetCounters clears the counters of the ports that were read, and leaves the
-// readings' values as they are.
+// readings as they are. Its error names each port that could not be cleared.
 func ResetCounters(ctx context.Context, c *mad.Client, readings []*Reading) error {
-	return visit(ctx, c, readings, mad.MethodSet, func(r *Reading) (*mad.PortCounters, *mad.ExtendedCounters) {
+	var cleared []*Reading
+	for _, r := range readings {
+		if r.Err == nil {
+			cleared = append(cleared, new(*r))
+		}
+	}
+	err := visit(ctx, c, cleared, mad.MethodSet, func(r *Reading) (*mad.PortCounters, *mad.ExtendedCounters) {
 		const xmitWaitAndQP1Dropped, everyError = 0x03, 0x3fff
 		basic := &mad.PortCounters{CounterSelect: 0xffff, CounterSelect2: xmitWaitAndQP1Dropped}
 		if r.Extended == nil {
@@ -143,6 +150,13 @@ func ResetCounters(ctx context.Context, c *mad.Client, readings []*Reading) erro
 		}
 		return basic, extended
 	})
+	failures := []error{err}
+	for _, r := range cleared {
+		if r.Err != nil {
+			failures = append(failures, fmt.Errorf("clearing %v: %w", r.Port, r.Err))
+		}
+	}
+	return errors.Join(failures...)
 }
 
 // visit applies a method to both kinds of counter of each port that has not failed.
