@@ -287,6 +287,7 @@ const (
 	RegNodeDesc                                      = 0x6001     // MLX5_REG_NODE_DESC
 	RegPaos                                          = 0x5006     // MLX5_REG_PAOS
 	RegPcap                                          = 0x5001     // MLX5_REG_PCAP
+	RegPfcc                                          = 0x5007     // MLX5_REG_PFCC
 	RegPmtu                                          = 0x5003     // MLX5_REG_PMTU
 	RegPpcnt                                         = 0x5008     // MLX5_REG_PPCNT
 	RegPtys                                          = 0x5004     // MLX5_REG_PTYS
@@ -2199,6 +2200,19 @@ var PerProtocolNetworkingOffloadCaps = struct {
 	RSSIndTblCap:            Field{"rss_ind_tbl_cap", 0x14, 4, 0},
 	RegUMRSQ:                Field{"reg_umr_sq", 0x18, 1, 0},
 	EnhancedMultiPktSendWQE: Field{"enhanced_multi_pkt_send_wqe", 0x1a, 1, 0},
+}
+
+// PfccReg is mlx5_ifc_pfcc_reg_bits.
+var PfccReg = struct {
+	Layout
+	LocalPort Field
+	Pptx      Field
+	Pprx      Field
+}{
+	Layout:    Layout{"pfcc_reg", 32, nil},
+	LocalPort: Field{"local_port", 0x8, 8, 0},
+	Pptx:      Field{"pptx", 0x40, 1, 0},
+	Pprx:      Field{"pprx", 0x60, 1, 0},
 }
 
 // Pkey is mlx5_ifc_pkey_bits.

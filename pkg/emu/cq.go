@@ -125,7 +125,7 @@ func (c *Card) createCQ(cmd *command) error {
 	if err != nil {
 		return err
 	}
-	if err := c.cqs.create(c, cmd, prm.CreateCQOut.CQN, cq, cq.uar.base(), cq.eq.base()); err != nil {
+	if err := c.cqs.create(c, cmd, prm.CreateCQOut.CQN, cq, cq.eq.base()); err != nil {
 		return err
 	}
 	cq.uar.cqs = append(cq.uar.cqs, cq)

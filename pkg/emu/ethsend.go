@@ -128,7 +128,7 @@ func (c *Card) createSQ(cmd *command) error {
 	if err != nil {
 		return err
 	}
-	uses := []*object{pd, q.uar.base(), q.cq.base()}
+	uses := []*object{pd, q.cq.base()}
 	if q.tis != nil {
 		uses = append(uses, q.tis.base())
 	}

@@ -137,7 +137,7 @@ func (c *Card) linkQP(q *queuePair) ([]*object, error) {
 	if err := cmp.Or(noPD, noUAR, noSendCQ, noReceiveCQ, noRMP); err != nil {
 		return nil, err
 	}
-	uses := []*object{pd, q.sq.uar.base(), q.sq.cq.base(), q.receiveCQ.base()}
+	uses := []*object{pd, q.sq.cq.base(), q.receiveCQ.base()}
 	if q.shared != nil {
 		q.rq, uses = &q.shared.receiveQueue, append(uses, q.shared.base())
 	}

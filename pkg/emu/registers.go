@@ -21,6 +21,7 @@ var registers = map[uint64]accessRegister{
 	prm.RegPmtu:           {layout: prm.PmtuReg.Layout, read: (*Card).readMTU, write: (*Card).writeMTU},
 	prm.RegPaos:           {layout: prm.PaosReg.Layout, read: (*Card).readPortStatus, write: (*Card).writePortStatus},
 	prm.RegPtys:           {layout: prm.PtysReg.Layout, read: (*Card).readSpeed},
+	prm.RegPfcc:           {layout: prm.PfccReg.Layout, read: (*Card).readPause},
 	prm.RegPpcnt:          {layout: prm.PpcntReg.Layout, read: (*Card).readPortCounters},
 	prm.RegDtor:           {layout: prm.DtorReg.Layout, read: (*Card).readTimeouts, offeredBy: &prm.CmdHCACap.Dtor},
 	prm.RegNodeDesc:       {layout: prm.Layout{ByteSize: 64}, read: (*Card).readDescription},
@@ -112,6 +113,13 @@ func (c *Card) readSpeed(data []byte) error {
 		prm.PtysReg.EthProtoOper.Set(data, c.profile.linkMode)
 	}
 	return within(prm.PtysReg.LocalPort, data, 1, 1)
+}
+
+// readPause reports the default, global pause, which is what holds a sender back on an emulated network.
+func (c *Card) readPause(data []byte) error {
+	prm.PfccReg.Pptx.Set(data, 1)
+	prm.PfccReg.Pprx.Set(data, 1)
+	return within(prm.PfccReg.LocalPort, data, 1, 1)
 }
 
 func (c *Card) readTimeouts(data []byte) error {

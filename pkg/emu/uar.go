@@ -118,6 +118,7 @@ func (c *Card) allocUAR(cmd *command) error {
 	return nil
 }
 
+// deallocUAR waits only for EQs. When a process exits, Linux frees its UARs and queues in any order.
 func (c *Card) deallocUAR(cmd *command) error {
 	first := prm.DeallocUARIn.UAR.Uint32(cmd.in)
 	if first%c.uarsPerPage() != 0 {

@@ -29,7 +29,8 @@ func (c *Card) runUMR(d domain, wqe []byte) failure {
 		return failLocalOperation
 	}
 	flags, k := wqe[umrFlags], c.mkeys.items[be.Uint32(wqe[wqeImmediate:])>>8]
-	if k == nil || !prm.Mkc.UMREn.Bool(k.context) || flags&prm.UMRCheckFree != 0 && !k.free || flags&prm.UMRCheckNotFree != 0 && k.free {
+	// Each check is named for the state in which it fails.
+	if k == nil || !prm.Mkc.UMREn.Bool(k.context) || flags&prm.UMRCheckFree != 0 && k.free || flags&prm.UMRCheckNotFree != 0 && !k.free {
 		return failMemoryOperation
 	}
 	if f := c.updatePages(d, k, wqe); f != 0 {
