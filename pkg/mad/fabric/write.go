@@ -20,7 +20,7 @@ var spelling = [...]struct{ letter, record, key string }{
 
 func (n *Node) id() string { return fmt.Sprintf(`"%s-%016x"`, spelling[n.Type].letter, uint64(n.GUID)) }
 
-// WriteText writes the topology in ibnetdiscover's format, which ibsim can load.
+// WriteText writes the topology in ibnetdiscover's format.
 // Problems appear as comments.
 func (f *Fabric) WriteText(out io.Writer) error {
 	w := bufio.NewWriterSize(out, 64<<10)
