@@ -16,7 +16,7 @@ import (
 
 type span struct{ first, width int }
 
-// libibmad reads the table that test/fabric makes from the library itself.
+// libibmad reads the table that test/run fabric makes from the library itself.
 func libibmad(t *testing.T) map[string]span {
 	t.Helper()
 	text, err := os.ReadFile("testdata/libibmad-fields.txt")
@@ -87,7 +87,7 @@ func TestAttributesAgreeWithLibibmad(t *testing.T) {
 	)
 	table, checked := libibmad(t), 0
 	// libibmad's constants, in the order of each struct's fields. It has none for a
-	// dash; test/fabric compares those records with saquery's. Its QP1Dropped lies on
+	// dash; test/run fabric compares those records with saquery's. Its QP1Dropped lies on
 	// top of VL15Dropped, whereas its own iba_types.h has it where we do.
 	for _, c := range []struct {
 		attribute     Attribute

@@ -19,7 +19,7 @@ import (
 	"github.com/mlx5/mlx5/pkg/mad"
 )
 
-// model is a subnet in memory that answers directed Gets. test/fabric checks the
+// model is a subnet in memory that answers directed Gets. test/run fabric checks the
 // same code against ibsim; this one can be silent, lie and be drawn at random.
 type model struct {
 	nodes  []*modelNode // the first is local
