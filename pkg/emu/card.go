@@ -54,6 +54,7 @@ type Card struct {
 	config  Config
 	profile *profile
 	mac     [6]byte
+	guid    uint64
 	born    time.Time
 	wake    chan struct{}
 	stopped chan struct{}
@@ -156,10 +157,13 @@ func New(config Config) (*Card, error) {
 		random: rand.New(rand.NewPCG(config.Seed, 0)), payload: make([]byte, maxFrame),
 	}
 	c.inbox, c.pci = newFrameQueue(c.wake), newConfigSpace(c.profile)
-	if config.MAC != nil {
-		c.mac = [6]byte(config.MAC)
-	} else if !c.profile.virtual { // not from the seed, which cards on one network may share
-		c.mac = [6]byte(be.AppendUint64(nil, 2<<56|rand.Uint64()>>8))
+	mac := config.MAC
+	if mac == nil { // not from the seed, which cards on one network may share
+		mac = be.AppendUint64(nil, 2<<56|rand.Uint64()>>8)[:6]
+	}
+	c.guid = be.Uint64(slices.Concat(mac[:3], []byte{3, 0}, mac[3:]))
+	if config.MAC != nil || !c.profile.virtual {
+		c.mac = [6]byte(mac)
 	}
 	c.powerOn()
 	err := c.startInfiniBand()

@@ -45,11 +45,8 @@ func newPort(c *Card) port {
 	prm.NICVportContext.MTU.Set(p.vport, defaultMTU)
 	prm.NICVportContext.MinWQEInlineMode.Set(p.vport, c.profile.inlineMode)
 	copy(prm.NICVportContext.PermanentAddress.Bytes(p.vport)[2:], c.mac[:])
-	if c.mac != [6]byte{} {
-		guid := be.Uint64(slices.Concat(c.mac[:3], []byte{3, 0}, c.mac[3:]))
-		for _, f := range []field{prm.NICVportContext.SystemImageGUID, prm.NICVportContext.NodeGUID, prm.NICVportContext.PortGUID} {
-			f.Set(p.vport, guid)
-		}
+	for _, f := range []field{prm.NICVportContext.SystemImageGUID, prm.NICVportContext.NodeGUID, prm.NICVportContext.PortGUID} {
+		f.Set(p.vport, c.guid)
 	}
 	return p
 }

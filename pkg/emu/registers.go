@@ -45,12 +45,15 @@ func (c *Card) accessRegister(cmd *command) error {
 	switch {
 	case access == nil || cmd.opMod > 1 || r.offeredBy != nil && c.offers(*r.offeredBy) != nil:
 		return refuse(badParameter, "register %#x is not offered with op_mod %d", id, cmd.opMod)
-	case cmd.opMod == prm.AccessRegisterInOpModWrite && c.profile.virtual:
+	case c.profile.virtual && r.read == nil:
 		return refuse(badOpcode, "a VF may not write register %#x", id)
 	case len(given) < r.layout.ByteSize:
 		return refuse(badInputLength, "%d bytes for a register of %d", len(given), r.layout.ByteSize)
 	case len(data) < r.layout.ByteSize:
 		return refuse(badOutputLength, "room for %d bytes of a register of %d", len(data), r.layout.ByteSize)
+	}
+	if c.profile.virtual { // Linux writes a VF's port registers too, but the port is the PF's
+		access = r.read
 	}
 	copy(data, given)
 	return access(c, data)

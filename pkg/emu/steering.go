@@ -85,11 +85,12 @@ func (c *Card) nextTable(t *flowTable, number uint32) (*flowTable, error) {
 	return next, need(next.level > t.level, "a table of level %d cannot lead to one of level %d", t.level, next.level)
 }
 
+// setMiss needs no capability, nor does changing a table or an entry: Linux asks for none.
 func (c *Card) setMiss(t *flowTable, context []byte) (err error) {
 	var miss *flowTable
 	if prm.FlowTableContext.TableMissAction.Bool(context) {
 		miss, err = c.nextTable(t, prm.FlowTableContext.TableMissID.Uint32(context))
-		err = cmp.Or(c.offersFlow(prm.FlowTablePropLayout.IdentifiedMissTableMode), within(prm.FlowTableContext.TableMissAction, context, 1, 1), err)
+		err = cmp.Or(within(prm.FlowTableContext.TableMissAction, context, 1, 1), err)
 	}
 	if err != nil {
 		return err
@@ -117,7 +118,7 @@ func (c *Card) createFlowTable(cmd *command) error {
 
 func (c *Card) modifyFlowTable(cmd *command) error {
 	t, err := c.findFlowTable(cmd.in, prm.ModifyFlowTableIn.TableType, prm.ModifyFlowTableIn.TableID)
-	if err = cmp.Or(c.offersFlow(prm.FlowTablePropLayout.FlowTableModify), err, within(prm.ModifyFlowTableIn.ModifyFieldSelect, cmd.in, 1, 1)); err != nil {
+	if err = cmp.Or(err, within(prm.ModifyFlowTableIn.ModifyFieldSelect, cmd.in, 1, 1)); err != nil {
 		return err
 	}
 	return c.setMiss(t, prm.ModifyFlowTableIn.FlowTableContext.Bytes(cmd.in))
@@ -189,9 +190,6 @@ func (c *Card) setFlowEntry(cmd *command) error {
 	uses, err := c.readDestinations(t, e, context)
 	err = cmp.Or(need(g.table == t, "%v is not in %v", g.base(), t.base()), within(prm.SetFteIn.FlowIndex, cmd.in, g.first, g.last),
 		need(exists == (cmd.opMod != 0), "op_mod %d does not suit entry %d", cmd.opMod, e.index), err)
-	if err == nil && exists {
-		err = c.offersFlow(prm.FlowTablePropLayout.FlowModifyEn)
-	}
 	if err != nil {
 		return err
 	}
