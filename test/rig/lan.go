@@ -58,11 +58,11 @@ type Link struct {
 	ends [2]*net.UnixConn
 	path string
 
-	mu      sync.Mutex
-	capture *pcapgo.Writer
-	random  *rand.Rand
-	loss    float64
-	lost    int
+	mu           sync.Mutex
+	capture      *pcapgo.Writer
+	random       *rand.Rand
+	loss         float64
+	frames, lost int
 }
 
 // Bridge joins two LANs.
@@ -114,6 +114,7 @@ func (l *Link) record(frame []byte) (delivered bool) {
 	defer l.mu.Unlock()
 	// A short capture shows in whatever reads it.
 	_ = l.capture.WritePacket(gopacket.CaptureInfo{Timestamp: time.Now(), CaptureLength: len(frame), Length: len(frame)}, frame)
+	l.frames++
 	if l.random.Float64() < l.loss {
 		l.lost++
 		return false
@@ -147,6 +148,13 @@ func (l *Link) SetLoss(share float64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.loss = share
+}
+
+// Frames counts the frames so far, in both directions.
+func (l *Link) Frames() int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.frames
 }
 
 // Lost counts the frames that SetLoss has cost.

@@ -3,6 +3,7 @@
 package rig
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"net/rpc"
@@ -18,7 +19,11 @@ import (
 
 // DefaultLimit is how long a machine may be in use. It only has to end a hang, so it
 // leaves room for a host that is many times slower than usual.
-const DefaultLimit = 5 * time.Minute
+// RIG_LIMIT, such as "40s", replaces it.
+var DefaultLimit = func() time.Duration {
+	limit, _ := time.ParseDuration(os.Getenv("RIG_LIMIT"))
+	return cmp.Or(limit, 5*time.Minute)
+}()
 
 var verbose = os.Getenv("RIG_VERBOSE") != ""
 

@@ -41,7 +41,7 @@ func (s *transcript) add(p *Process) {
 func (s *transcript) print(t testing.TB) {
 	t.Helper()
 	for _, p := range s.processes {
-		fmt.Fprintf(t.Output(), "%s$ %s\n%s", p.machine.name, p.script, tail(p.Output()))
+		fmt.Fprintf(t.Output(), "%s$ %.400s\n%s", p.machine.name, p.script, tail(p.Output()))
 	}
 }
 
