@@ -1,13 +1,10 @@
 package emu
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
-	"os"
-	"path/filepath"
-	"strconv"
 
 	"github.com/mlx5/mlx5/pkg/wire"
 )
@@ -22,63 +19,40 @@ const (
 )
 
 type standIn struct {
-	lid     uint16
-	members func() map[uint16]uint64 // GUIDs by LID
-	leave   func() error
+	roster
+	lid      uint16
+	guid     uint64
+	managing bool // a real subnet manager runs on our card
 }
 
 func joinStandIn(config Config, guid uint64) (*standIn, error) {
+	s := &standIn{roster: cmp.Or(config.LAN, NewLAN()), guid: guid}
 	if config.Dir != "" {
-		return joinStandInFolder(config.Dir, guid)
+		s.roster = folderRoster(config.Dir)
 	}
-	l := config.LAN
-	if l == nil {
-		l = NewLAN()
+	err := fs.ErrExist
+	for s.lid < standInLID-1 && errors.Is(err, fs.ErrExist) {
+		s.lid++
+		err = s.claim(s.lid, guid)
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	lid := uint16(1)
-	for l.members[lid] != 0 {
-		lid++
+	if err != nil {
+		return nil, fmt.Errorf("emu: taking a LID: %w", err)
 	}
-	if l.members == nil {
-		l.members = map[uint16]uint64{}
-	}
-	l.members[lid] = guid
-	return &standIn{lid, func() map[uint16]uint64 {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		return maps.Clone(l.members)
-	}, func() error {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		delete(l.members, lid)
-		return nil
-	}}, nil
+	return s, nil
 }
 
-// joinStandInFolder claims a LID with a symbolic link to the GUID, which is made whole or not at all.
-func joinStandInFolder(dir string, guid uint64) (*standIn, error) {
-	members := func() map[uint16]uint64 {
-		found := map[uint16]uint64{}
-		entries, _ := os.ReadDir(dir) // a folder that has gone holds no members
-		for _, entry := range entries {
-			var lid uint16
-			if _, err := fmt.Sscanf(entry.Name(), "lid-%d", &lid); err == nil {
-				target, _ := os.Readlink(filepath.Join(dir, entry.Name()))
-				found[lid], _ = strconv.ParseUint(target, 16, 64)
-			}
-		}
-		return found
+// announce tells cards that join later whether to wait for a subnet manager on ours.
+func (s *standIn) announce(managing bool) {
+	if managing && !s.managing {
+		s.managing = s.claim(realManager, s.guid) == nil
+	} else if !managing && s.managing {
+		s.managing = s.release(realManager) != nil
 	}
-	err := os.MkdirAll(dir, 0o700)
-	for lid := uint16(1); lid < standInLID && (err == nil || errors.Is(err, fs.ErrExist)); lid++ {
-		claim := filepath.Join(dir, fmt.Sprint("lid-", lid))
-		if err = os.Symlink(strconv.FormatUint(guid, 16), claim); err == nil {
-			return &standIn{lid, members, func() error { return os.RemoveAll(claim) }}, nil
-		}
-	}
-	return nil, fmt.Errorf("emu: taking a LID in %s: %w", dir, err)
+}
+
+func (s *standIn) leave() error {
+	s.announce(false)
+	return s.release(s.lid)
 }
 
 func activate(info *attribute, lid uint16) {
@@ -187,6 +161,7 @@ func (s *standIn) answerAdministration(m *datagram) {
 		return
 	}
 	record, mask, members := m[adminData:][:pathSize], be.Uint64(m[adminMask:]), s.members()
+	delete(members, realManager)
 	members[standInLID] = standInGUID
 	var status uint16
 	for bit, end := range []struct{ gid, lid []byte }{{record[pathDGID:], record[pathDLID:]}, {record[pathSGID:], record[pathSLID:]}} {

@@ -53,7 +53,8 @@ func init() {
 func infiniBandProfile(virtualPorts bool) *profile {
 	general := []setting{
 		{prm.CmdHCACap.PortType, prm.CapPortTypeIB}, {prm.CmdHCACap.RoCE, 0}, {prm.CmdHCACap.EthNetOffloads, 0},
-		{prm.CmdHCACap.NICFlowTable, 0}, {prm.CmdHCACap.EswitchManager, 0},
+		{prm.CmdHCACap.NICFlowTable, 0}, {prm.CmdHCACap.EswitchManager, 0}, {prm.CmdHCACap.LogMaxTransportDomain, 0},
+		{prm.CmdHCACap.LogMaxSQ, 0},
 		{prm.CmdHCACap.DisableLocalLbUC, 0}, {prm.CmdHCACap.DisableLocalLbMc, 0},
 	}
 	if virtualPorts {
@@ -199,7 +200,7 @@ func (c *Card) trainInfiniBand() {
 		capabilities := portCapabilities.Get(ib.portInfo[:])
 		ib.portInfo, ib.pkeys = newPortInfo(), [pkeyCount]uint16{defaultPKey}
 		portCapabilities.Set(ib.portInfo[:], capabilities)
-		if ib.managed = ib.standIn != nil && capabilities&capabilityIsSM == 0; ib.managed {
+		if ib.managed = ib.standIn != nil && ib.standIn.members()[realManager] == 0; ib.managed {
 			activate(&ib.portInfo, ib.standIn.lid)
 		}
 	}
@@ -257,8 +258,9 @@ func (ib *infiniBand) gid() (gid [16]byte) {
 // setCapabilities changes the bits of the capability mask that software owns.
 func (ib *infiniBand) setCapabilities(mask, value uint64) {
 	portCapabilities.Set(ib.portInfo[:], portCapabilities.Get(ib.portInfo[:])&^mask|value&mask)
-	if value&mask&capabilityIsSM != 0 {
-		ib.managed = false
+	if ib.standIn != nil && mask&capabilityIsSM != 0 {
+		ib.standIn.announce(value&capabilityIsSM != 0)
+		ib.managed = ib.managed && value&capabilityIsSM == 0
 	}
 }
 

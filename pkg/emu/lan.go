@@ -59,7 +59,7 @@ type LAN struct {
 	mu      sync.Mutex
 	ports   []*frameQueue
 	learned learned[*frameQueue]
-	members map[uint16]uint64 // the GUIDs of InfiniBand cards, by LID
+	guids   map[uint16]uint64 // the GUIDs of InfiniBand cards, by LID
 }
 
 // NewLAN returns a network with no cards on it.
