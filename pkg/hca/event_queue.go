@@ -27,8 +27,11 @@ type eventQueue struct {
 	ring      *Buffer
 	page      *uar.Page
 	interrupt *os.File
-	consumed  uint32
 	reader    sync.WaitGroup
+
+	reading  sync.Mutex
+	consumed uint32
+	stopped  bool
 }
 
 func (d *Device) newEventQueue(ctx context.Context, vector uint64, interrupt *os.File, mask uint64) (*eventQueue, error) {
@@ -78,7 +81,17 @@ func (q *eventQueue) entry(i uint32) []byte {
 
 // drain handles all that the card has written, and asks for an interrupt at the next.
 func (q *eventQueue) drain(handle func(entry []byte)) {
-	for {
+	q.catchUp(handle)
+	q.reading.Lock()
+	defer q.reading.Unlock()
+	q.page.UpdateEQ(uint8(q.number), q.consumed, true)
+}
+
+// catchUp handles all that the card has written. Any goroutine may call it.
+func (q *eventQueue) catchUp(handle func(entry []byte)) {
+	q.reading.Lock()
+	defer q.reading.Unlock()
+	for !q.stopped {
 		entry := q.entry(q.consumed)
 		owner := be.Swap32(mmio.Load32(mmio.Word32(entry, prm.EQE.Owner.Offset/32*4))) & 1
 		if owner != q.consumed/eventQueueSize&1 {
@@ -89,12 +102,14 @@ func (q *eventQueue) drain(handle func(entry []byte)) {
 			q.page.UpdateEQ(uint8(q.number), q.consumed, false)
 		}
 	}
-	q.page.UpdateEQ(uint8(q.number), q.consumed, true)
 }
 
 func (q *eventQueue) stop() {
 	if q != nil {
 		_ = q.interrupt.SetReadDeadline(time.Unix(1, 0)) // fails only on a closed file, which ends the reader too
 		q.reader.Wait()
+		q.reading.Lock()
+		defer q.reading.Unlock()
+		q.stopped = true
 	}
 }

@@ -68,10 +68,15 @@ func (e Event) Err() error {
 // Watch has f called with each event about a subject, until stop is called. A subject
 // has one watcher. All events wait while f runs, so it must not block or run commands.
 func (d *Device) Watch(s Subject, f func(Event)) (stop func()) {
+	d.FlushEvents() // firmware reuses numbers, and these concern the last holder of this one
 	watcher := &f
 	d.events.watchers.Store(s, watcher)
 	return func() { d.events.watchers.CompareAndDelete(s, watcher) }
 }
+
+// FlushEvents returns once every event that the card has written, completions aside, has
+// reached its watcher. A command's reply can overtake them, because it is also polled for.
+func (d *Device) FlushEvents() { d.events.async.catchUp(d.dispatch) }
 
 // CompletionEvents is the number of the event queue that completion queues must name.
 func (d *Device) CompletionEvents() uint32 { return d.events.completions.number }

@@ -19,6 +19,7 @@ func (q *pair) reset(ctx context.Context) (abandoned []uint64, err error) {
 	if err := q.change(ctx, q.halt); err != nil {
 		return nil, err
 	}
+	q.device.FlushEvents() // a late report of the old failure would fail the new connection
 	for _, c := range q.member.queues() {
 		c.Forget(&q.queue)
 	}
