@@ -1487,6 +1487,7 @@ var Eth8023CntrsGrpDataLayout = struct {
 	AMulticastFramesReceivedOkHigh Field
 	ABroadcastFramesReceivedOkHigh Field
 	AFrameTooLongErrorsHigh        Field
+	AFrameTooLongErrorsLow         Field
 }{
 	Layout:                         Layout{"eth_802_3_cntrs_grp_data_layout", 248, nil},
 	AFramesTransmittedOkHigh:       Field{"a_frames_transmitted_ok_high", 0x0, 32, 0},
@@ -1498,6 +1499,7 @@ var Eth8023CntrsGrpDataLayout = struct {
 	AMulticastFramesReceivedOkHigh: Field{"a_multicast_frames_received_ok_high", 0x200, 32, 0},
 	ABroadcastFramesReceivedOkHigh: Field{"a_broadcast_frames_received_ok_high", 0x240, 32, 0},
 	AFrameTooLongErrorsHigh:        Field{"a_frame_too_long_errors_high", 0x300, 32, 0},
+	AFrameTooLongErrorsLow:         Field{"a_frame_too_long_errors_low", 0x320, 32, 0},
 }
 
 // FlowContext is mlx5_ifc_flow_context_bits.
@@ -1624,6 +1626,7 @@ var FteMatchSetLyr24 = struct {
 	Ethertype      Field
 	Dmac4716       Field
 	FirstPrio      Field
+	FirstVid       Field
 	IPProtocol     Field
 	CvlanTag       Field
 	SvlanTag       Field
@@ -1631,6 +1634,7 @@ var FteMatchSetLyr24 = struct {
 	IPVersion      Field
 	TCPFlags       Field
 	TCPSport       Field
+	TCPDport       Field
 	TtlHoplimit    Field
 	UDPSport       Field
 	SrcIpv4SrcIpv6 Field
@@ -1641,6 +1645,7 @@ var FteMatchSetLyr24 = struct {
 	Ethertype:      Field{"ethertype", 0x30, 16, 0},
 	Dmac4716:       Field{"dmac_47_16", 0x40, 32, 0},
 	FirstPrio:      Field{"first_prio", 0x70, 3, 0},
+	FirstVid:       Field{"first_vid", 0x74, 12, 0},
 	IPProtocol:     Field{"ip_protocol", 0x80, 8, 0},
 	CvlanTag:       Field{"cvlan_tag", 0x90, 1, 0},
 	SvlanTag:       Field{"svlan_tag", 0x91, 1, 0},
@@ -1648,6 +1653,7 @@ var FteMatchSetLyr24 = struct {
 	IPVersion:      Field{"ip_version", 0x93, 4, 0},
 	TCPFlags:       Field{"tcp_flags", 0x97, 9, 0},
 	TCPSport:       Field{"tcp_sport", 0xa0, 16, 0},
+	TCPDport:       Field{"tcp_dport", 0xb0, 16, 0},
 	TtlHoplimit:    Field{"ttl_hoplimit", 0xd8, 8, 0},
 	UDPSport:       Field{"udp_sport", 0xe0, 16, 0},
 	SrcIpv4SrcIpv6: Field{"src_ipv4_src_ipv6", 0x100, 128, 0},

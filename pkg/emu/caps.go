@@ -40,7 +40,7 @@ var writableCaps = map[int][]field{
 var hiddenAtISSI0 = []field{
 	prm.CmdHCACap.EthNetOffloads, prm.CmdHCACap.NICFlowTable, prm.CmdHCACap.LogMaxTransportDomain, prm.CmdHCACap.LogMaxRQ,
 	prm.CmdHCACap.LogMaxSQ, prm.CmdHCACap.LogMaxTIR, prm.CmdHCACap.LogMaxTIS, prm.CmdHCACap.LogMaxRMP, prm.CmdHCACap.LogMaxRQT,
-	prm.CmdHCACap.LogMaxRQTSize, prm.CmdHCACap.LogMaxWQSz, prm.CmdHCACap.BasicCyclicRcvWQE, prm.CmdHCACap.CQEVersion,
+	prm.CmdHCACap.LogMaxRQTSize, prm.CmdHCACap.LogMaxWQSz, prm.CmdHCACap.BasicCyclicRcvWQE, prm.CmdHCACap.CQEVersion, prm.CmdHCACap.PadTxEthPacket,
 	prm.CmdHCACap.LogMaxStrideSzRQ, prm.CmdHCACap.LogMinStrideSzRQ, prm.CmdHCACap.LogMaxStrideSzSQ, prm.CmdHCACap.LogMinStrideSzSQ,
 }
 

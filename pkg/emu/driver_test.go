@@ -1,3 +1,5 @@
+//go:build linux
+
 package emu
 
 import (
@@ -25,7 +27,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // driver is the least that can run a card, with every step open to a test's meddling.
 type driver struct {
-	*testing.T
+	testing.TB
 	card    *Card
 	memory  []byte
 	used    int
@@ -56,12 +58,13 @@ func must[T any](v T, err error) T {
 }
 
 // powerOn returns a card that has its command queue and has had no command.
-func powerOn(t *testing.T, config Config) *driver {
-	t.Helper()
-	d := &driver{T: t, card: must(New(config)), memory: must(pages.Map(memorySize, -1))}
-	t.Cleanup(func() {
-		if err := errors.Join(d.card.Reset(), d.card.Close(), pages.Unmap(d.memory)); err != nil {
-			t.Error(err, d.card.Refusals())
+func powerOn(tb testing.TB, config Config) *driver {
+	tb.Helper()
+	d := &driver{TB: tb, card: must(New(config)), memory: must(pages.Map(memorySize, -1))}
+	tb.Cleanup(func() {
+		_ = d.card.Reset() // fails if the test has closed it
+		if err := errors.Join(d.card.Close(), pages.Unmap(d.memory)); err != nil {
+			tb.Error(err, d.card.Refusals())
 		}
 	})
 	d.check(errors.Join(d.card.MapDMA(base, d.memory, vfio.ReadWrite), d.card.WriteConfig(4, []byte{6})))
@@ -75,9 +78,9 @@ func powerOn(t *testing.T, config Config) *driver {
 }
 
 // enable goes as far as the boot pages.
-func enable(t *testing.T, config Config) *driver {
-	t.Helper()
-	d := powerOn(t, config)
+func enable(tb testing.TB, config Config) *driver {
+	tb.Helper()
+	d := powerOn(tb, config)
 	d.do(prm.CmdOpEnableHCA, nil)
 	d.do(prm.CmdOpSetISSI, build(16, prm.SetISSIIn.CurrentISSI, 1))
 	d.givePages(d.queryPages(1))
@@ -87,9 +90,9 @@ func enable(t *testing.T, config Config) *driver {
 var hosts atomic.Uint32
 
 // open returns a card that is ready for RoCE. It calls configure between the boot and init pages.
-func open(t *testing.T, config Config, configure ...func(*driver)) *driver {
-	t.Helper()
-	d := enable(t, config)
+func open(tb testing.TB, config Config, configure ...func(*driver)) *driver {
+	tb.Helper()
+	d := enable(tb, config)
 	d.accessRegister(prm.RegHostEndianness, 0, []byte{binary.NativeEndian.AppendUint16(nil, 0x8000)[0], 15: 0})
 	for _, f := range configure {
 		f(d)
@@ -498,14 +501,14 @@ func connect(a, b *testQueue, more ...any) (_, _ *testQueue) {
 }
 
 // twoCards share a LAN, unless the config names a network.
-func twoCards(t *testing.T, config Config) (a, b *driver) {
-	t.Helper()
+func twoCards(tb testing.TB, config Config) (a, b *driver) {
+	tb.Helper()
 	if config.LAN == nil && config.Dir == "" {
 		config.LAN = NewLAN()
 	}
-	a = open(t, config)
+	a = open(tb, config)
 	config.Seed++
-	b = open(t, config)
+	b = open(tb, config)
 	a.peers, b.peers = []*driver{b}, []*driver{a}
 	return a, b
 }

@@ -1,3 +1,5 @@
+//go:build linux
+
 package emu
 
 import (
@@ -59,7 +61,7 @@ func TestEveryOperationOnEveryNetwork(t *testing.T) {
 		"polled": {},
 		"manual": manual,
 		"cx4lx":  {Profile: "cx4lx"},
-		"vf":     {Profile: "vf", MAC: nil},
+		"vf":     {Profile: "vf"},
 		"folder": {Dir: filepath.Join(t.TempDir(), strings.Repeat("long", 40))},
 		"lossy":  {Loss: 0.02},
 	} {

@@ -54,8 +54,7 @@ func (c *Card) run() {
 			return
 		}
 		active := c.runFirmware()
-		if !c.config.Manual && c.runDataPath() {
-			active = true
+		if active = !c.config.Manual && c.runDataPath() || active; active {
 			lastActive = time.Since(c.born)
 		}
 		pause := c.pause(c.now - lastActive)
