@@ -3,6 +3,7 @@
 package emu
 
 import (
+	"runtime/debug"
 	"syscall"
 	"testing"
 	"time"
@@ -68,7 +69,8 @@ func BenchmarkRoundTrip(b *testing.B) {
 
 func BenchmarkIdle(b *testing.B) {
 	crowd(b)
-	time.Sleep(time.Second)
+	debug.FreeOSMemory() // or the runtime would do so meanwhile
+	time.Sleep(2 * time.Second)
 	busy := func() time.Duration {
 		var usage syscall.Rusage
 		must(0, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))

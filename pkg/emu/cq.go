@@ -128,14 +128,14 @@ func (c *Card) createCQ(cmd *command) error {
 	if err := c.cqs.create(c, cmd, prm.CreateCQOut.CQN, cq, cq.eq.base()); err != nil {
 		return err
 	}
-	cq.uar.cqs = append(cq.uar.cqs, cq)
+	cq.uar.cqs.add(cq)
 	return nil
 }
 
 func (c *Card) destroyCQ(cmd *command) error {
 	cq, err := c.cqs.remove(c, prm.DestroyCQIn.CQN.Uint32(cmd.in))
 	if err == nil {
-		cq.uar.cqs = without(cq.uar.cqs, cq)
+		cq.uar.cqs.remove(cq)
 	}
 	return err
 }

@@ -430,7 +430,7 @@ func (r *testRing) wantEvent(kind byte) []byte {
 }
 
 func (r *testRing) arm(sequence, flags uint32) {
-	word := sequence<<28 | flags | r.index
+	word := sequence<<28 | flags | r.index&mask24
 	putRecord(r.record[4:], word)
 	r.store(0x20, be.AppendUint32(be.AppendUint32(nil, word), r.number))
 }

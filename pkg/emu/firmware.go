@@ -61,6 +61,7 @@ type resources struct {
 	flushing    []*flusher
 	timed       []*queuePair
 	nextTimeout time.Duration
+	midMessage  bool // the last packet received was one of more to come, so no doorbell is due
 }
 
 func init() {

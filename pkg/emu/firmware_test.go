@@ -37,7 +37,7 @@ func TestMappings(t *testing.T) {
 	const page = 64 << 10
 	card := must(New(Config{PageSize: page, MemlockLimit: 2 * page}))
 	memory := must(pages.Map(pages.HugeSize, -1))
-	defer pages.Unmap(memory) //nolint:errcheck // nothing to do about it
+	defer func() { must(0, pages.Unmap(memory)) }()
 	if err := card.MapDMA(page, memory[:page], vfio.ReadOnly); err != nil {
 		t.Fatal(err)
 	}

@@ -254,6 +254,7 @@ func (c *Card) receiveFrames() (active bool) {
 			c.portCounts.physical[received][trafficOf(frame)].add(frame)
 		}
 		c.stats.FramesReceived++
+		c.midMessage = false
 		if c.ib != nil {
 			if !c.receiveInfiniBand(frame, from) {
 				c.stats.FramesDropped++

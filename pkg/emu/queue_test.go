@@ -252,3 +252,38 @@ func TestUMR(t *testing.T) {
 		t.Error("the write missed the key's pages")
 	}
 }
+
+func TestCompletionIndexWraps(t *testing.T) {
+	a, _ := open(t, manual).looped()
+	const start = 1<<24 - 512 // an even number of passes, so the ring looks new
+	a.card.mu.Lock()
+	a.card.cqs.items[a.sendCQ.number].produced = start
+	a.card.mu.Unlock()
+	a.sendCQ.index = start
+	putRecord(a.sendCQ.record, start)
+	for i := range uint32(1100) {
+		a.sendCQ.arm(i&3, 0)
+		a.events.wantEmpty()
+		a.post(prm.OpcodeNop, 0)
+		a.sendCQ.want(prm.CQEReq)
+		a.events.wantEvent(prm.EventTypeComp)
+		a.card.WriteRegister(int(a.uar)*cardPage+0x48, a.events.number<<24|a.events.index)
+	}
+}
+
+func TestAStoreHiddenInACrowdIsFound(t *testing.T) {
+	d := open(t, manual)
+	queues := make([]*testQueue, 2*sweepStep+1)
+	for i := range queues {
+		queues[i] = d.newQP()
+		queues[i].connect(queues[i])
+	}
+	for range 3 {
+		for _, q := range queues {
+			q.post(prm.OpcodeNop, 0)
+		}
+		for _, q := range queues {
+			q.sendCQ.want(prm.CQEReq)
+		}
+	}
+}

@@ -301,6 +301,7 @@ func (c *Card) handleResponse(q *queuePair, p *wire.Transport) {
 	}
 	switch kind := p.AETH.Syndrome.Kind(); {
 	case p.Opcode == wire.Acknowledge && kind == wire.ACK:
+		c.midMessage = len(q.requests) > 0 && q.requests[0].end > at+1
 		c.acknowledge(q, at+1)
 	case !c.acknowledge(q, at):
 	case kind == wire.ACK:

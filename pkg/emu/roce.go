@@ -161,6 +161,7 @@ func (c *Card) receiveRoCE(frame []byte, from origin) bool {
 
 // receiveConnected reports whether a packet from q's peer is one that q can take.
 func (c *Card) receiveConnected(q *queuePair, p *wire.Transport) bool {
+	c.midMessage = !p.Opcode.Last()
 	switch opcode := p.Opcode; {
 	case q.state != stateRTR && q.state != stateRTS, q.service != serviceRC, opcode.Service() != wire.RC && kindOf(opcode) != atomicRequest:
 		return false

@@ -12,7 +12,7 @@ const (
 	// Stores to a window do not trap, so the card looks for them: without a pause for
 	// a moment after any activity, then ever more rarely.
 	spinTime     = 150 * time.Microsecond
-	longestPause = 16 * time.Millisecond
+	longestPause = 40 * time.Millisecond
 
 	// An idle Go runtime rounds sleeps up to about this, so shorter waits for a command are spun.
 	timerGrain = 1500 * time.Microsecond
@@ -87,6 +87,8 @@ func (c *Card) pause(idle time.Duration) time.Duration {
 	case len(c.runnable) > 0: // held back by a slow receiver
 		return min(pause, spinTime)
 	case len(c.polled) == 0 && len(c.flushing) == 0:
+	case c.midMessage && idle < spinTime: // spinning would keep the runtime from reading the sockets
+		pause = min(pause, spinTime)
 	case idle < spinTime:
 		return 0
 	default:
@@ -115,6 +117,7 @@ func (c *Card) runDataPath() (active bool) {
 	for _, u := range c.polled {
 		active = c.pollUAR(u) || active
 	}
+	c.midMessage = c.midMessage && !active
 	active = c.receiveFrames() || active
 	c.expireTimers()
 	active = c.flushFailed() || active

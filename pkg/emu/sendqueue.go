@@ -115,13 +115,13 @@ func (c *Card) transferPieces(d domain, pieces []piece, offset uint64, b []byte,
 
 func (c *Card) attachSender(sq *sendQueue) {
 	c.senders[sq.owner.number] = sq
-	sq.uar.senders = append(sq.uar.senders, sq)
+	sq.uar.senders.add(sq)
 }
 
 func (c *Card) detachSender(sq *sendQueue) {
 	sq.dead = true
 	delete(c.senders, sq.owner.number)
-	sq.uar.senders = without(sq.uar.senders, sq)
+	sq.uar.senders.remove(sq)
 }
 
 // latchDoorbells takes in the stores that came before a command that changes a queue's state.

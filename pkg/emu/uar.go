@@ -36,8 +36,48 @@ type view struct {
 type uar struct {
 	object
 	views   []view
-	senders []*sendQueue
-	cqs     []*completionQueue
+	senders sweep[*sendQueue]
+	cqs     sweep[*completionQueue]
+}
+
+// A sweep visits the queues of a UAR a few at a time, so that a crowd of idle ones does
+// not delay the one that a doorbell names.
+type sweep[T comparable] struct {
+	queues     []T
+	next, left int
+}
+
+const sweepStep = 64
+
+func (s *sweep[T]) add(queue T) {
+	s.queues = append(s.queues, queue)
+	s.resume()
+}
+
+func (s *sweep[T]) remove(queue T) {
+	s.queues = without(s.queues, queue)
+	s.resume()
+}
+
+func (s *sweep[T]) start() { s.left = len(s.queues) }
+
+func (s *sweep[T]) resume() {
+	if s.left > 0 {
+		s.start()
+	}
+}
+
+// step reports whether the sweep was under way.
+func (s *sweep[T]) step(c *Card, visit func(*Card, T)) bool {
+	n := min(s.left, sweepStep)
+	for range n {
+		if s.next++; s.next >= len(s.queues) {
+			s.next = 0
+		}
+		visit(c, s.queues[s.next])
+	}
+	s.left -= n
+	return n > 0
 }
 
 func init() {
@@ -172,13 +212,12 @@ func (c *Card) pollUAR(u *uar) (rung bool) {
 			rung = true
 			c.stats.RegisterWrites++
 			c.ringCQ(u, doorbell)
-			for _, cq := range u.cqs {
-				c.noticeArming(cq)
-			}
+			u.cqs.start()
 		}
 		rung = c.pollSendDoorbells(u, v) || rung
 	}
-	return rung
+	rung = u.cqs.step(c, (*Card).noticeArming) || rung
+	return u.senders.step(c, (*Card).noticeSends) || rung
 }
 
 func (c *Card) pollEQDoorbells(u *uar, v view) (rung bool) {
@@ -205,13 +244,14 @@ func (c *Card) pollSendDoorbells(u *uar, v view) bool {
 	}
 	for _, doorbell := range doorbells {
 		c.stats.RegisterWrites++
-		if sq := c.ringSend(u, doorbell); sq != nil && c.config.Manual {
-			c.checkDoorbell(sq, doorbell, len(doorbells) == 1)
+		if sq := c.ringSend(u, doorbell); sq != nil {
+			if c.config.Manual {
+				c.checkDoorbell(sq, doorbell, len(doorbells) == 1)
+			}
+			c.noticeSends(sq)
 		}
 	}
-	for _, sq := range u.senders {
-		c.noticeSends(sq)
-	}
+	u.senders.start()
 	return true
 }
 
