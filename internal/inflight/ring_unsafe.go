@@ -27,9 +27,6 @@ func (r *ring) ID(index uint32) *uint64 {
 	return (*uint64)(unsafe.Add(r.ids, uintptr(index&r.mask)*8))
 }
 
-// Last reports whether an index falls on the last slot before the ring wraps.
-func (r *ring) Last(index uint32) bool { return index&r.mask == r.mask }
-
 // Slots is how many the ring has.
 func (r *ring) Slots() int { return int(r.mask) + 1 }
 

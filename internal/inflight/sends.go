@@ -22,13 +22,11 @@ const (
 // So that the size of a request need not be checked against the room either, the
 // ring has MaxBlocks more than Depth.
 type Sends struct {
+	Doorbell uar.Doorbell // first, which saves an instruction in each ring
 	ring
 	Depth uint32 // a request may start while fewer blocks than this are in use
 	Done  uint32 // the first block of the newest request that has ended
-
-	// The cursor's lower bits hold the queue's number, placed so that shifting
-	// it right by 8 gives the start of a control segment.
-	Doorbell uar.Doorbell
+	Head  uint64 // the queue's number, in its place in the first word of a request
 }
 
 // Init adopts a ring.
@@ -38,16 +36,21 @@ func (s *Sends) Init(memory []byte, depth int) {
 
 // Rewind empties the queue, which the card calls number, and puts the next request at an index.
 func (s *Sends) Rewind(number, index uint32) {
-	s.Doorbell.Cursor, s.Doorbell.Last, s.Done = uint64(index)<<48|uint64(number)<<16, 0, index-1
+	s.Doorbell.Cursor, s.Doorbell.Last, s.Done, s.Head = index, 0, index-1, be.Swap64(uint64(number)<<8)
 	s.Block(s.Done)[0] = 0
 }
 
 // Next is the index at which the next request starts.
-func (s *Sends) Next() uint32 { return uint32(s.Doorbell.Cursor >> 48) }
+func (s *Sends) Next() uint32 { return s.Doorbell.Cursor }
 
-// Fills reports whether a request of some blocks would leave the queue full.
-// For 0 blocks, that is whether it is full now.
-func (s *Sends) Fills(blocks uint32) bool { return uint32(uint16(s.Next()-s.Done))+blocks > s.Depth }
+// Fills reports whether a request of some blocks, at most Depth, would leave the
+// queue full. For 0 blocks, that is whether it is full now.
+func (s *Sends) Fills(blocks uint32) bool {
+	return int16(s.Done+s.Depth-(s.Doorbell.Cursor+blocks)) < 0
+}
+
+// Wraps reports whether the next request, of some blocks, would cross the ring's end.
+func (s *Sends) Wraps(blocks uint32) bool { return s.Next()&s.mask+blocks-1 > s.mask }
 
 // oldest is the index of the oldest request in flight, or Next.
 func (s *Sends) oldest() uint32 {

@@ -149,7 +149,7 @@ func gather(l *Lane, first, end uint64) (sum uint64) {
 	var spans [3]hca.Span
 	for i := first; i < end; i++ {
 		spans[0], spans[1], spans[2] = l.region.Span(page(i), 1024), l.region.Span(page(i)+1024, 1024), l.region.Span(page(i)+2048, 1024)
-		must(l.rc.Post(&qp.Request{ID: i, Op: cq.OpWrite, Flags: qp.Signalled, Spans: spans[:], Remote: l.Remote.Add(page(i))}))
+		must(l.rc.WriteList(i, spans[:], l.Remote.Add(page(i)), qp.Signalled))
 		l.rc.Ring()
 		sum += take(l.cq).ID
 	}

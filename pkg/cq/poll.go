@@ -20,31 +20,27 @@ func (c *Queue) Next() (done Completion, ok bool, err error) {
 	return inlined(func() (done Completion, ok bool, err error) {
 		e := c.current()
 		tail := atomic.LoadUint32(&e.tail)
-		state := tail ^ c.owner
-		if state&be.Byte(3, ownerBit) != 0 {
+		mmio.Acquire()
+		switch state := (tail ^ c.owner) & be.Byte(3, kindBits|formatBits|ownerBit); {
+		case state == be.Byte(3, prm.CQEReq<<4):
+			if sends := c.sends.get(be.Swap32(e.userIndex) & c.mask); sends != nil {
+				counter := be.Swap32(tail) >> 16
+				sends.Done, done = counter, e.completion(*sends.ID(counter), tail, 0)
+				c.advance()
+				return done, true, nil
+			}
+		case state&be.Byte(3, ownerBit) != 0:
 			if c.notice.Load() == 0 {
 				return Completion{}, false, nil
 			}
-			return c.nextRare()
-		}
-		mmio.Acquire()
-		index, counter := be.Swap32(e.userIndex)&c.mask, be.Swap32(tail)>>16
-		if state &= be.Byte(3, kindBits|formatBits); state == be.Byte(3, prm.CQEReq<<4) {
-			sends := c.sends.get(index)
-			if sends == nil {
-				return c.nextRare()
+		case state == be.Byte(3, prm.CQERespSend<<4):
+			if receives := c.receives.get(be.Swap32(e.userIndex) & c.mask); receives != nil {
+				done = e.completion(*receives.ID(receives.End(be.Swap32(tail) >> 16)), tail, be.Swap32(e.length))
+				c.advance()
+				return done, true, nil
 			}
-			sends.Done = counter
-			done = e.completion(*sends.ID(counter), tail, 0)
-		} else {
-			receives := c.receives.get(index)
-			if receives == nil || state != be.Byte(3, prm.CQERespSend<<4) {
-				return c.nextRare()
-			}
-			done = e.completion(*receives.ID(receives.End(counter)), tail, be.Swap32(e.length))
 		}
-		c.advance()
-		return done, true, nil
+		return c.nextRare()
 	})
 }
 

@@ -10,7 +10,6 @@ import (
 	"runtime"
 	"sync/atomic"
 
-	"github.com/mlx5/mlx5/internal/be"
 	"github.com/mlx5/mlx5/internal/pages"
 	"github.com/mlx5/mlx5/internal/prm"
 )
@@ -42,7 +41,7 @@ type Region struct {
 	tag     atomic.Uint64 // the domain's, until Close
 	address uint64        // of the first byte, in requests
 	bytes   []byte
-	wireKey uint32 // key, in the card's byte order
+	wideKey uint64 // key, ready to be combined with a length
 
 	key    LocalKey
 	domain *Domain
@@ -102,7 +101,7 @@ func (p *Domain) newRegion(ctx context.Context, size int, access Access, acquire
 		},
 		Start: func(_ context.Context, o *Object) error {
 			r.key |= LocalKey(o.Number() << 8)
-			r.wireKey = be.Swap32(uint32(r.key))
+			r.wideKey = uint64(r.key)
 			r.tag.Store(uint64(p.tag))
 			d.regions.Store(r.key, r)
 			return nil

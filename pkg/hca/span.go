@@ -40,11 +40,11 @@ type Span struct {
 // are more than [MaxMessage], then posting the span is refused with the reason.
 func (r *Region) Span(offset, length int) Span {
 	return inlinedSpan(func() Span {
-		// Unsigned, so that the same tests catch negative numbers and 0.
-		if size := uint(len(r.bytes)); uint(length)-1 >= MaxMessage || uint(offset) > size || uint(offset)+uint(length) > size {
-			return Span{tag: r.fault(offset, length)}
+		tag := Tag(r.tag.Load())
+		if offset < 0 || uint(length)-1 >= MaxMessage || uint(offset)+uint(length) > uint(len(r.bytes)) {
+			tag = r.fault(offset, length)
 		}
-		return Span{be.Pair(be.Swap32(uint32(length)), r.wireKey), be.Swap64(r.address + uint64(offset)), Tag(r.tag.Load())}
+		return Span{be.Swap64(uint64(length)<<32 | r.wideKey), be.Swap64(r.address + uint64(offset)), tag}
 	})
 }
 
@@ -55,6 +55,7 @@ func inlinedSpan(body func() Span) Span { return body() }
 // All returns the whole region as a Span.
 func (r *Region) All() Span { return r.Span(0, len(r.bytes)) }
 
+//go:noinline
 func (r *Region) fault(offset, length int) Tag {
 	switch {
 	case uint(offset) > uint(len(r.bytes)) || uint(length) > uint(len(r.bytes)-offset):
@@ -65,8 +66,8 @@ func (r *Region) fault(offset, length int) Tag {
 	return tooLongTag
 }
 
-// Len is the span's length in bytes, and 0 if it is out of range.
-func (s Span) Len() int { return int(be.Swap64(s.lengthAndKey) >> 32) }
+// Len is the span's length in bytes. It means nothing for a span that cannot be posted.
+func (s Span) Len() int { return int(be.Swap32(be.First(s.lengthAndKey))) }
 
 // Segment is for those who build queues. The two words, stored in order, are a data
 // segment. It may be posted as it is if tag is the domain's; otherwise see [Span.Check].
@@ -87,5 +88,5 @@ func (s Span) Check(domain Tag) error {
 	return ErrOtherDomain
 }
 
-// HasLen reports whether Len is length. For a constant it is the cheaper test.
-func (s Span) HasLen(length int) bool { return be.First(s.lengthAndKey) == be.Swap32(uint32(length)) }
+// HasLen reports whether Len is a small length. For a constant it is the cheaper test.
+func (s Span) HasLen(length uint8) bool { return be.First(s.lengthAndKey) == be.Byte(3, length) }

@@ -42,23 +42,17 @@ type MaskedSwap[T uint32 | uint64] struct{ Compare, CompareMask, Swap, SwapMask 
 
 // MaskedFetchAdd32 is FetchAdd in fields, on 4 bytes. Read old with [RC.Old32].
 func (q *RC) MaskedFetchAdd32(id uint64, old hca.Span, at hca.Remote, m MaskedAdd[uint32], flags Flags) error {
-	return inlined(func() error {
-		return q.atomic(&q.maskedAtomics, id, opFetchAdd32, 4, old, at, pair32(m.Add, m.Boundary), 0, flags)
-	})
+	return q.atomic(&q.maskedAtomics, id, opFetchAdd32, 4, old, at, pair32(m.Add, m.Boundary), 0, flags)
 }
 
 // MaskedCompareSwap32 is CompareSwap with masks, on 4 bytes. Read old with [RC.Old32].
 func (q *RC) MaskedCompareSwap32(id uint64, old hca.Span, at hca.Remote, m MaskedSwap[uint32], flags Flags) error {
-	return inlined(func() error {
-		return q.atomic(&q.maskedAtomics, id, opCompareSwap32, 4, old, at, pair32(m.Swap, m.Compare), pair32(m.SwapMask, m.CompareMask), flags)
-	})
+	return q.atomic(&q.maskedAtomics, id, opCompareSwap32, 4, old, at, pair32(m.Swap, m.Compare), pair32(m.SwapMask, m.CompareMask), flags)
 }
 
 // MaskedFetchAdd64 is FetchAdd in fields.
 func (q *RC) MaskedFetchAdd64(id uint64, old hca.Span, at hca.Remote, m MaskedAdd[uint64], flags Flags) error {
-	return inlined(func() error {
-		return q.atomic(&q.maskedAtomics, id, opFetchAdd64, 8, old, at, be.Swap64(m.Add), be.Swap64(m.Boundary), flags)
-	})
+	return q.atomic(&q.maskedAtomics, id, opFetchAdd64, 8, old, at, be.Swap64(m.Add), be.Swap64(m.Boundary), flags)
 }
 
 // MaskedCompareSwap64 is CompareSwap with masks. It takes two slots.
@@ -73,7 +67,7 @@ func pair32(first, second uint32) uint64 { return be.Pair(be.Swap32(first), be.S
 func (q *RC) atomic(g *gate, id uint64, op operation, size int, old hca.Span, at hca.Remote, a, b uint64, flags Flags) error {
 	return inlined(func() error {
 		first, second, tag := old.Segment()
-		if !g.admits(tag) || !old.HasLen(size) || at.Address&hca.RemoteAddress(size-1) != 0 || q.sends.Fills(1) {
+		if !g.admits(tag) || !old.HasLen(uint8(size)) || at.Address&hca.RemoteAddress(size-1) != 0 || q.sends.Fills(1) {
 			return q.postAtomic(g, id, op, size, old, at, flags, a, b, 0, 0)
 		}
 		block := q.begin(id, op, 4, flags, 0)

@@ -4,6 +4,7 @@ import (
 	"unsafe"
 
 	"github.com/mlx5/mlx5/internal/inflight"
+	"github.com/mlx5/mlx5/pkg/hca"
 )
 
 // maxShortInline is the most that putShort takes.
@@ -40,6 +41,30 @@ func putShort(segment *uint64, data []byte) {
 			*(*byte)(unsafe.Add(to, n/2)) = *(*byte)(unsafe.Add(from, n/2))
 			*(*byte)(unsafe.Add(to, n-1)) = *(*byte)(unsafe.Add(from, n-1))
 		}
+	})
+}
+
+// putInline is putShort for any length.
+func putInline(segment *uint64, data []byte) {
+	*(*uint32)(unsafe.Pointer(segment)) = inlineHeader(len(data))
+	copy(unsafe.Slice((*byte)(unsafe.Add(unsafe.Pointer(segment), 4)), len(data)), data)
+}
+
+// putSpans writes data segments, which must not cross the ring's end, into room that
+// is free. It reports false if a span lacks the tag, or if together they are too long.
+func putSpans(segment *uint64, spans []hca.Span, tag hca.Tag) bool {
+	return inlinedTest(func() bool {
+		var length uint64
+		for i := range spans {
+			first, second, has := spans[i].Segment()
+			if has != tag {
+				return false
+			}
+			length += uint64(spans[i].Len())
+			to := (*inflight.Segment)(unsafe.Add(unsafe.Pointer(segment), i*inflight.SegmentSize))
+			to[0], to[1] = first, second
+		}
+		return length <= hca.MaxMessage
 	})
 }
 

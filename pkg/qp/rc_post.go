@@ -79,19 +79,69 @@ func (q *RC) takesShort(length int, segments uint32) bool {
 	return inlinedTest(func() bool {
 		blocks := inflight.Blocks(segments)
 		return uint(length-1) < maxShortInline && !q.gate.isShut() && !q.sends.Fills(blocks) &&
-			(blocks == 1 || !q.sends.Last(q.sends.Next()))
+			(blocks == 1 || !q.sends.Wraps(blocks))
 	})
 }
 
 func inlinedTest(body func() bool) bool { return body() }
 
+// postInline takes any length that does not wrap round the ring the short way.
+//
 //go:noinline
 func (q *RC) postInline(id uint64, op operation, data []byte, remote hca.Remote, flags Flags) error {
-	return q.Post(&Request{ID: id, Op: cq.Op(op), Flags: flags, Inline: data, Remote: remote})
+	header := headerSegments(op)
+	segments := header + uint32(inlineSegments(len(data)))
+	blocks := inflight.Blocks(segments)
+	if uint(len(data)-1) >= MaxInline || q.gate.isShut() || q.sends.Fills(blocks) || q.sends.Wraps(blocks) {
+		return q.Post(&Request{ID: id, Op: cq.Op(op), Flags: flags, Inline: data, Remote: remote})
+	}
+	block := q.begin(id, op, segments, flags, 0)
+	if op != opSend {
+		block[2], block[3] = remoteWords(remote)
+	}
+	putInline(&block[header&3*2], data)
+	return nil
 }
 
-// Request is a send, write or read in its general form, for gather lists,
-// immediates and invalidation. Nothing refers to it once it has been posted.
+// headerSegments is how many come before a request's data.
+func headerSegments(op operation) uint32 {
+	if op == opSend {
+		return 1
+	}
+	return 2
+}
+
+// SendList is Send of up to [MaxSpans] spans, one after the other.
+func (q *RC) SendList(id uint64, from []hca.Span, flags Flags) error {
+	return q.postList(id, opSend, from, hca.Remote{}, flags)
+}
+
+// WriteList is Write of up to [MaxSpans] spans, one after the other.
+func (q *RC) WriteList(id uint64, from []hca.Span, to hca.Remote, flags Flags) error {
+	return q.postList(id, opWrite, from, to, flags)
+}
+
+// ReadList is Read into up to [MaxSpans] spans, one after the other.
+func (q *RC) ReadList(id uint64, into []hca.Span, from hca.Remote, flags Flags) error {
+	return q.postList(id, opRead, into, from, flags)
+}
+
+func (q *RC) postList(id uint64, op operation, spans []hca.Span, remote hca.Remote, flags Flags) error {
+	header := headerSegments(op)
+	segments := header + uint32(len(spans))
+	blocks := inflight.Blocks(segments)
+	if uint(len(spans)-1) >= MaxSpans || q.sends.Fills(blocks) || q.sends.Wraps(blocks) ||
+		!putSpans(&q.sends.Block(q.sends.Next())[header&3*2], spans, q.gate.holds()) {
+		return q.Post(&Request{ID: id, Op: cq.Op(op), Flags: flags, Spans: spans, Remote: remote})
+	}
+	if block := q.begin(id, op, segments, flags, 0); op != opSend {
+		block[2], block[3] = remoteWords(remote)
+	}
+	return nil
+}
+
+// Request is a send, write or read in its general form, which can also carry
+// an immediate or revoke a key. Nothing refers to it once it has been posted.
 type Request struct {
 	ID    uint64
 	Op    cq.Op // one of the sends, one of the writes, or cq.OpRead

@@ -16,6 +16,7 @@ type gate struct{ tag atomic.Uint64 }
 const shutTag = ^hca.Tag(0)
 
 func (g *gate) admits(tag hca.Tag) bool { return g.tag.Load() == uint64(tag) }
+func (g *gate) holds() hca.Tag          { return hca.Tag(g.tag.Load()) }
 func (g *gate) isShut() bool            { return g.admits(shutTag) }
 func (g *gate) shut()                   { g.tag.Store(uint64(shutTag)) }
 func (g *gate) open(tag hca.Tag)        { g.tag.Store(uint64(tag)) }
@@ -24,8 +25,8 @@ func (g *gate) open(tag hca.Tag)        { g.tag.Store(uint64(tag)) }
 // Linux's include/linux/mlx5/qp.h. Any request can go through post; the common ones
 // have short cuts, small enough to be inlined, that leave all else to it.
 type sendQueue struct {
-	gate  gate
 	sends inflight.Sends
+	gate  gate
 
 	flight *inflight.Queue
 	tag    hca.Tag
@@ -43,11 +44,11 @@ func inlined(body func() error) error { return body() }
 func (q *sendQueue) begin(id uint64, op operation, segments uint32, flags Flags, immediate uint32) *inflight.Block {
 	return inlinedBlock(func() *inflight.Block {
 		s := &q.sends
-		cursor := s.Doorbell.Cursor
-		index := uint32(cursor >> 48)
+		index := s.Next()
+		s.Doorbell.Cursor = index + inflight.Blocks(segments)
 		block, idSlot := s.Block(index), s.ID(index)
-		first := be.Swap64(cursor>>8) | be.Pair(be.Byte(0, uint8(op>>8))|be.Byte(3, uint8(op)), be.Byte(3, uint8(segments)))
-		s.Doorbell.Cursor, s.Doorbell.Last = cursor+uint64(inflight.Blocks(segments))<<48, first
+		first := be.Swap64(uint64(uint16(index))<<40|uint64(segments)) | s.Head | be.Pair(be.Byte(0, uint8(op>>8))|be.Byte(3, uint8(op)), 0)
+		s.Doorbell.Last = first
 		*idSlot = id
 		block[0], block[1] = first, be.Pair(be.Byte(3, uint8(flags&allFlags)), immediate)
 		return block
@@ -65,7 +66,7 @@ func inlineSegments(length int) int {
 	if length == 0 {
 		return 0
 	}
-	return (4 + length + inflight.SegmentSize - 1) / inflight.SegmentSize
+	return int(uint(4+length+inflight.SegmentSize-1) / inflight.SegmentSize)
 }
 
 // inlineHeader is the word that counts inline bytes, in the card's order.

@@ -170,6 +170,12 @@ func postDirectly(q *RC, r *Request) error {
 		return q.Write(r.ID, r.Spans[0], r.Remote, r.Flags)
 	case r.Op == cq.OpRead && spans == 1:
 		return q.Read(r.ID, r.Spans[0], r.Remote, r.Flags)
+	case r.Op == cq.OpSend:
+		return q.SendList(r.ID, r.Spans, r.Flags)
+	case r.Op == cq.OpWrite:
+		return q.WriteList(r.ID, r.Spans, r.Remote, r.Flags)
+	case r.Op == cq.OpRead:
+		return q.ReadList(r.ID, r.Spans, r.Remote, r.Flags)
 	}
 	return q.Post(r)
 }

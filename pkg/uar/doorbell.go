@@ -8,17 +8,18 @@ import (
 
 // Doorbell publishes the work in one send queue. It belongs to the queue's owner.
 type Doorbell struct {
-	// Cursor holds, in its top 16 bits, the count of blocks written so far. The
-	// rest is the owner's.
-	Cursor uint64
 	// Last is the first 8 bytes of the newest request, or 0 if the card knows of it.
 	Last uint64
+	// Cursor counts the blocks written so far. The card is told its low 16 bits.
+	Cursor uint32
 
 	record   *uint32
 	register atomic.Pointer[uint64]
 	page     *Page
-	nowhere  uint64
 }
+
+// nowhere takes the rings of muted doorbells. Only assembly writes to it, and nothing reads it.
+var nowhere uint64
 
 // Bind aims the doorbell at a UAR and at the send word of a doorbell record.
 func (d *Doorbell) Bind(page *Page, record *uint32) {
@@ -28,7 +29,7 @@ func (d *Doorbell) Bind(page *Page, record *uint32) {
 
 // Mute keeps later rings from the card, which may give the queue's number to
 // another. It is safe from any goroutine.
-func (d *Doorbell) Mute() { d.register.Store(&d.nowhere) }
+func (d *Doorbell) Mute() { d.register.Store(&nowhere) }
 
 // Ring stores the count in the record and then Last in the UAR, each behind a
 // barrier, and clears Last. It does nothing if Last is 0.

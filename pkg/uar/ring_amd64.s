@@ -8,8 +8,8 @@ TEXT ·ring(SB), NOSPLIT, $0-8
 	MOVQ   Doorbell_Last(AX), DX
 	TESTQ  DX, DX
 	JEQ    done
-	MOVQ   Doorbell_Cursor(AX), BX
-	SHRQ   $48, BX
+	MOVL   Doorbell_Cursor(AX), BX
+	MOVWLZX BX, BX
 	BSWAPL BX
 	MOVQ   Doorbell_record(AX), CX
 	MOVL   BX, (CX)

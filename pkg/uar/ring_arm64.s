@@ -7,8 +7,7 @@ TEXT ·ring(SB), NOSPLIT, $0-8
 	MOVD d+0(FP), R0
 	MOVD Doorbell_Last(R0), R1
 	CBZ  R1, done
-	MOVD Doorbell_Cursor(R0), R2
-	LSR  $48, R2
+	MOVHU Doorbell_Cursor(R0), R2
 	REVW R2, R2
 	MOVD Doorbell_record(R0), R3
 	MOVD Doorbell_register(R0), R4
