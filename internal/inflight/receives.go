@@ -9,7 +9,7 @@ import (
 // shared one ends them in any order, so its slots form a list: those posted, then
 // from Head to tail those that are free, of which there is always at least one.
 type Receives struct {
-	ring
+	Ring
 	slotSize     uint32
 	Depth        uint32
 	Posted, Done uint32 // counts of requests
@@ -22,7 +22,7 @@ type Receives struct {
 
 // Init adopts a ring.
 func (r *Receives) Init(memory []byte, slotSize, depth int, shared bool) {
-	*r = Receives{ring: newRing(memory, slotSize), slotSize: uint32(slotSize), Depth: uint32(depth), Shared: shared}
+	*r = Receives{Ring: newRing(memory, slotSize), slotSize: uint32(slotSize), Depth: uint32(depth), Shared: shared}
 	if shared {
 		r.tail = r.mask
 		for i := range r.mask + 1 {
@@ -55,8 +55,13 @@ func (r *Receives) End(counter uint32) uint32 {
 	if !r.Shared {
 		return r.Done - 1
 	}
-	*r.link(r.tail), r.tail = be.Swap16(uint16(counter)), counter
-	return counter
+	return r.Free(counter)
+}
+
+// Free puts a slot of a shared queue at the end of its list, and returns it. The caller counts it as done.
+func (r *Receives) Free(index uint32) uint32 {
+	*r.link(r.tail), r.tail = be.Swap16(uint16(index)), index
+	return index
 }
 
 // Idle reports whether no request is in flight.

@@ -6,29 +6,34 @@ import (
 	"github.com/mlx5/mlx5/internal/be"
 )
 
-// ring is a power-of-two number of slots in device memory, and a request id for each.
+// Ring is a power-of-two number of slots in device memory, and a request id for each.
 // Every index is masked, so the pointers below cannot leave it.
-type ring struct {
+type Ring struct {
 	slots unsafe.Pointer
 	ids   unsafe.Pointer
 	mask  uint32
 }
 
-func newRing(memory []byte, slotSize int) ring {
+func newRing(memory []byte, slotSize int) Ring {
 	count := len(memory) / slotSize
 	if count == 0 || count&(count-1) != 0 {
 		panic("inflight: the size of a ring must be a power of two")
 	}
-	return ring{unsafe.Pointer(&memory[0]), unsafe.Pointer(&make([]uint64, count)[0]), uint32(count - 1)}
+	return Ring{unsafe.Pointer(&memory[0]), unsafe.Pointer(&make([]uint64, count)[0]), uint32(count - 1)}
 }
 
 // ID is where the id of the request that starts at an index is kept.
-func (r *ring) ID(index uint32) *uint64 {
+func (r Ring) ID(index uint32) *uint64 {
 	return (*uint64)(unsafe.Add(r.ids, uintptr(index&r.mask)*8))
 }
 
+// IDs is ID for up to n slots from an index on. It stops at the ring's end.
+func (r Ring) IDs(index uint32, n int) []uint64 {
+	return unsafe.Slice(r.ID(index), r.mask+1-index&r.mask)[:min(n, int(r.mask+1-index&r.mask))]
+}
+
 // Slots is how many the ring has.
-func (r *ring) Slots() int { return int(r.mask) + 1 }
+func (r Ring) Slots() int { return int(r.mask) + 1 }
 
 // Block is one slot of a send queue, as words that are stored as they are.
 type Block = [BlockSize / 8]uint64
@@ -51,6 +56,9 @@ func (r *Receives) Narrow(index uint32) *Segment {
 	return (*Segment)(unsafe.Add(r.slots, uintptr(index&r.mask)*SegmentSize))
 }
 
+// Narrows is Narrow for n slots, which must not cross the ring's end.
+func (r *Receives) Narrows(index uint32, n int) []Segment { return unsafe.Slice(r.Narrow(index), n) }
+
 // LinkedSlot is a slot of a shared ring that holds one span. It starts with struct
 // mlx5_wqe_srq_next_seg of Linux's include/linux/mlx5/device.h.
 type LinkedSlot struct {
@@ -64,7 +72,7 @@ type LinkedSlot struct {
 func (s *LinkedSlot) Next() uint32 { return uint32(be.Swap16(s.next)) }
 
 // Linked returns the slot at an index of a shared ring of LinkedSlots.
-func (r *Receives) Linked(index uint32) *LinkedSlot {
+func (r Ring) Linked(index uint32) *LinkedSlot {
 	return (*LinkedSlot)(unsafe.Add(r.slots, uintptr(index&r.mask)*unsafe.Sizeof(LinkedSlot{})))
 }
 

@@ -23,7 +23,7 @@ const (
 // ring has MaxBlocks more than Depth.
 type Sends struct {
 	Doorbell uar.Doorbell // first, which saves an instruction in each ring
-	ring
+	Ring
 	Depth uint32 // a request may start while fewer blocks than this are in use
 	Done  uint32 // the first block of the newest request that has ended
 	Head  uint64 // the queue's number, in its place in the first word of a request
@@ -31,7 +31,7 @@ type Sends struct {
 
 // Init adopts a ring.
 func (s *Sends) Init(memory []byte, depth int) {
-	s.ring, s.Depth = newRing(memory, BlockSize), uint32(depth)
+	s.Ring, s.Depth = newRing(memory, BlockSize), uint32(depth)
 }
 
 // Rewind empties the queue, which the card calls number, and puts the next request at an index.
@@ -47,6 +47,11 @@ func (s *Sends) Next() uint32 { return s.Doorbell.Cursor }
 // queue full. For 0 blocks, that is whether it is full now.
 func (s *Sends) Fills(blocks uint32) bool {
 	return int16(s.Done+s.Depth-(s.Doorbell.Cursor+blocks)) < 0
+}
+
+// Room is how many blocks can be written in one run without filling the queue. It may be negative.
+func (s *Sends) Room() int {
+	return min(int(int16(s.Done+s.Depth-s.Next())), s.Slots()-int(s.Next()&s.mask))
 }
 
 // Wraps reports whether the next request, of some blocks, would cross the ring's end.

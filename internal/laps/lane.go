@@ -24,7 +24,9 @@ type Lane struct {
 	rcs         []*qp.RC
 	ud          *qp.UD
 	destination *qp.Destination
-	srq         *qp.SRQ
+	template    *qp.Template
+	receiver    receiver
+	buffers     [32]qp.Buffer
 }
 
 // Where datagrams go.
@@ -65,12 +67,24 @@ func (s *Stand) NewLane(ctx context.Context, w *Workload) (l *Lane, err error) {
 		l.destination, err = l.ud.DestinationPath(Peer, PeerPath)
 		return l, err
 	case SharedReceive:
-		if l.srq, err = s.NewSRQ(ctx, qp.SRQConfig{CQ: l.cq, Depth: 255}); err != nil {
+		if config.SRQ, err = s.NewSRQ(ctx, qp.SRQConfig{CQ: l.cq, Depth: 255}); err != nil {
 			return nil, err
 		}
-		config.SRQ = l.srq
 	}
-	return l, l.connect(ctx, s, config)
+	if err := l.connect(ctx, s, config); err != nil {
+		return nil, err
+	}
+	switch op := cq.Op(opcodes[w.Verb]); {
+	case w.Verb == SharedReceive:
+		l.receiver = config.SRQ
+	case w.Verb == Receive:
+		l.receiver = l.rc
+	case w.Batch > 1 && w.Inline:
+		l.template, err = l.rc.NewInlineTemplate(op, Payload[:], w.Length, l.Remote)
+	case w.Batch > 1:
+		l.template, err = l.rc.NewTemplate(op, l.region, w.Length, l.Remote)
+	}
+	return l, err
 }
 
 func (l *Lane) connect(ctx context.Context, s *Stand, config qp.Config) error {

@@ -6,7 +6,7 @@ import (
 	"github.com/mlx5/mlx5/pkg/qp"
 )
 
-// The laps are written as an application would write them: each builds its spans
+// The laps are written as an application would write them: each builds its requests
 // afresh and looks at every error. Each returns the sum of the ids that completed
 // and the bytes that were received.
 
@@ -43,36 +43,10 @@ func write8(l *Lane, first, end uint64) (sum uint64) {
 	return sum
 }
 
-func write8Batches(l *Lane, first, end uint64) (sum uint64) {
-	q, remote := l.rc, l.Remote
-	for i := first; i < end; i++ {
-		for last := i + uint64(l.Batch) - 1; i < last; i++ {
-			must(q.WriteInline(i, payload(i, 8), remote.Add(page(i)), 0))
-		}
-		must(q.WriteInline(i, payload(i, 8), remote.Add(page(i)), qp.Signalled))
-		q.Ring()
-		sum += take(l.cq).ID
-	}
-	return sum
-}
-
 func writePage(l *Lane, first, end uint64) (sum uint64) {
 	for i := first; i < end; i++ {
 		must(l.rc.Write(i, l.region.Span(page(i), Page), l.Remote.Add(page(i)), qp.Signalled))
 		l.rc.Ring()
-		sum += take(l.cq).ID
-	}
-	return sum
-}
-
-func writePageBatches(l *Lane, first, end uint64) (sum uint64) {
-	q, region, remote := l.rc, l.region, l.Remote
-	for i := first; i < end; i++ {
-		for last := i + uint64(l.Batch) - 1; i < last; i++ {
-			must(q.Write(i, region.Span(page(i), Page), remote.Add(page(i)), 0))
-		}
-		must(q.Write(i, region.Span(page(i), Page), remote.Add(page(i)), qp.Signalled))
-		q.Ring()
 		sum += take(l.cq).ID
 	}
 	return sum
@@ -123,19 +97,6 @@ func send64(l *Lane, first, end uint64) (sum uint64) {
 	return sum
 }
 
-func send64Batches(l *Lane, first, end uint64) (sum uint64) {
-	q := l.rc
-	for i := first; i < end; i++ {
-		for last := i + uint64(l.Batch) - 1; i < last; i++ {
-			must(q.SendInline(i, payload(i, 64), 0))
-		}
-		must(q.SendInline(i, payload(i, 64), qp.Signalled))
-		q.Ring()
-		sum += take(l.cq).ID
-	}
-	return sum
-}
-
 func sendRandom(l *Lane, first, end uint64) (sum uint64) {
 	for i := first; i < end; i++ {
 		must(l.rc.SendInline(i, payload(i, int(Lengths[i%Choices])), qp.Signalled))
@@ -165,31 +126,48 @@ func datagram(l *Lane, first, end uint64) (sum uint64) {
 	return sum
 }
 
-func receive(l *Lane, first, end uint64) (sum uint64) {
-	q, region, c := l.rc, l.region, l.cq
+func batches(l *Lane, first, end uint64) (sum uint64) {
+	var room [32]qp.Transfer
+	batch, stride := room[:l.Batch], Page
+	if l.Inline {
+		stride = Line
+	}
 	for i := first; i < end; {
-		for last := i + 32; i < last; i++ {
-			must(q.Recv(i, region.Span(page(i), Page)))
+		for k := range batch {
+			t := &batch[k]
+			t.ID, t.Local, t.Remote = i, int(i%Buffers)*stride, page(i)
+			i++
 		}
-		q.RingRecv()
-		for range 32 {
-			done := take(c)
-			sum += done.ID + uint64(done.Bytes)
-		}
+		_, err := l.template.Post(batch, qp.Signalled)
+		must(err)
+		l.rc.Ring()
+		sum += take(l.cq).ID
 	}
 	return sum
 }
 
-func sharedReceive(l *Lane, first, end uint64) (sum uint64) {
-	q, region, c := l.srq, l.region, l.cq
+// receiver is a queue pair or a shared receive queue.
+type receiver interface {
+	RecvBatch(region *hca.Region, length int, buffers []qp.Buffer) (int, error)
+	RingRecv()
+}
+
+func receive(l *Lane, first, end uint64) (sum uint64) {
+	var done [32]cq.Completion
 	for i := first; i < end; {
-		for last := i + 32; i < last; i++ {
-			must(q.Recv(i, region.Span(page(i), Page)))
+		for k := range l.buffers {
+			b := &l.buffers[k]
+			b.ID, b.Offset = i, page(i)
+			i++
 		}
-		q.RingRecv()
-		for range 32 {
-			done := take(c)
-			sum += done.ID + uint64(done.Bytes)
+		_, err := l.receiver.RecvBatch(l.region, Page, l.buffers[:])
+		must(err)
+		l.receiver.RingRecv()
+		if n, err := l.cq.Poll(done[:]); n != len(done) {
+			panic(err)
+		}
+		for k := range done {
+			sum += done[k].ID + uint64(done[k].Bytes)
 		}
 	}
 	return sum

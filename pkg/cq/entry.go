@@ -1,6 +1,7 @@
 package cq
 
 import (
+	"encoding/binary"
 	"fmt"
 	"structs"
 
@@ -16,8 +17,8 @@ const entrySize = 64
 type entry struct {
 	_         structs.HostLayout
 	_         [22]byte // a small message fills the first 32 bytes instead
-	sourceLID uint16
-	source    uint32 // flags, and the sender's queue number
+	_         uint16   // the sender's LID
+	_         uint32   // flags, and the sender's queue number
 	_         uint32
 	userIndex uint32 // in the low 24 bits
 	immediate uint32 // or the key that was invalidated
@@ -97,33 +98,44 @@ type Completion struct {
 
 	// Kept in the card's order, and in few enough fields to live in registers,
 	// so that what a caller does not ask for costs it nothing.
-	sourceLID uint16
-	words     struct{ tail, queue, immediate, source uint32 }
+	immediate uint32
+	words     struct{ source, queueAndTail uint64 }
 }
 
-func (e *entry) completion(id uint64, tail, length uint32) (c Completion) {
-	c.ID, c.Bytes, c.sourceLID = id, length, e.sourceLID
-	c.words.tail, c.words.queue, c.words.immediate, c.words.source = tail, e.queue, e.immediate, e.source
+func (e *entry) completion(id uint64, length uint32) (c Completion) {
+	c.ID, c.Bytes, c.immediate = id, length, e.immediate
+	c.words.source, c.words.queueAndTail = e.word(20), e.word(56)
 	return c
 }
 
+// complete is completion for a result that is wanted in memory.
+func (e *entry) complete(c *Completion, id uint64, length uint32) {
+	c.ID, c.Bytes, c.immediate = id, length, e.immediate
+	c.words.source, c.words.queueAndTail = e.word(20), e.word(56)
+}
+
+func (e *entry) word(offset int) uint64 { return binary.NativeEndian.Uint64(e.bytes()[offset:]) }
+
+func (c Completion) lastByte() uint8 { return uint8(be.Swap64(c.words.queueAndTail)) }
+func (c Completion) queue() uint32   { return be.Swap32(be.First(c.words.queueAndTail)) }
+
 // Op says what has completed.
 func (c Completion) Op() Op {
-	if kind := uint8(be.Swap32(c.words.tail)) >> 4; kind != prm.CQEReq {
+	if kind := c.lastByte() >> 4; kind != prm.CQEReq {
 		return Op(received | kind)
 	}
-	return Op(be.Swap32(c.words.queue) >> 24)
+	return Op(c.queue() >> 24)
 }
 
 // Queue is the number of the queue pair that the request ran on.
-func (c Completion) Queue() uint32 { return be.Swap32(c.words.queue) & 0xffffff }
+func (c Completion) Queue() uint32 { return c.queue() & 0xffffff }
 
 // Immediate returns the number that the peer sent along, if it sent one.
 func (c Completion) Immediate() (value uint32, ok bool) {
 	if op := c.Op(); op != OpRecvImmediate && op != OpRecvWrite {
 		return 0, false
 	}
-	return be.Swap32(c.words.immediate), true
+	return be.Swap32(c.immediate), true
 }
 
 // Invalidated returns the key that the peer's send revoked, if it revoked one.
@@ -131,12 +143,12 @@ func (c Completion) Invalidated() (key hca.RemoteKey, ok bool) {
 	if c.Op() != OpRecvInvalidate {
 		return 0, false
 	}
-	return hca.RemoteKey(be.Swap32(c.words.immediate)), true
+	return hca.RemoteKey(be.Swap32(c.immediate)), true
 }
 
 // Solicited reports whether the sender of a received message marked it so.
 func (c Completion) Solicited() bool {
-	return c.Op().IsRecv() && c.words.tail&be.Byte(3, solicitedBit) != 0
+	return c.Op().IsRecv() && c.lastByte()&solicitedBit != 0
 }
 
 // Source describes the sender of a datagram.
@@ -152,9 +164,9 @@ type Source struct {
 
 // Source says who sent a received datagram (Linux, handle_responder in infiniband/hw/mlx5/cq.c).
 func (c Completion) Source() Source {
-	word := be.Swap32(c.words.source)
+	word := be.Swap64(c.words.source) // a checksum, then these
 	return Source{
-		Queue: word & 0xffffff, IPv4: word>>24&3 == prm.CQERoCEL3HeaderTypeIpv4,
-		LID: be.Swap16(c.sourceLID), ServiceLevel: uint8(word >> 24 & 0xf), Global: word>>28&3 != 0,
+		Queue: uint32(word & 0xffffff), IPv4: word>>24&3 == prm.CQERoCEL3HeaderTypeIpv4,
+		LID: uint16(word >> 32), ServiceLevel: uint8(word >> 24 & 0xf), Global: word>>28&3 != 0,
 	}
 }

@@ -20,23 +20,23 @@ func (c *Queue) Next() (done Completion, ok bool, err error) {
 	return inlined(func() (done Completion, ok bool, err error) {
 		e := c.current()
 		tail := atomic.LoadUint32(&e.tail)
-		mmio.Acquire()
-		switch state := (tail ^ c.owner) & be.Byte(3, kindBits|formatBits|ownerBit); {
-		case state == be.Byte(3, prm.CQEReq<<4):
-			if sends := c.sends.get(be.Swap32(e.userIndex) & c.mask); sends != nil {
-				counter := be.Swap32(tail) >> 16
-				sends.Done, done = counter, e.completion(*sends.ID(counter), tail, 0)
-				c.advance()
-				return done, true, nil
-			}
-		case state&be.Byte(3, ownerBit) != 0:
+		state, next := tail^c.owner, c.next+c.step
+		if state&be.Byte(3, ownerBit) != 0 {
 			if c.notice.Load() == 0 {
 				return Completion{}, false, nil
 			}
-		case state == be.Byte(3, prm.CQERespSend<<4):
-			if receives := c.receives.get(be.Swap32(e.userIndex) & c.mask); receives != nil {
-				done = e.completion(*receives.ID(receives.End(be.Swap32(tail) >> 16)), tail, be.Swap32(e.length))
-				c.advance()
+		} else if next != c.turn {
+			mmio.Acquire()
+			index, counter := be.Swap32(e.userIndex)&c.mask, be.Swap32(tail)>>16
+			if state&be.Byte(3, kindBits|formatBits) == be.Byte(3, prm.CQEReq<<4) {
+				if sends := c.sends.get(index); sends != nil {
+					done = e.completion(*sends.ID(counter), 0)
+					sends.Done, c.next = counter, next
+					return done, true, nil
+				}
+			} else if receives := c.receives.get(index); receives != nil && state&be.Byte(3, kindBits|formatBits) == be.Byte(3, prm.CQERespSend<<4) {
+				done = e.completion(*receives.ID(receives.End(counter)), be.Swap32(e.length))
+				c.next = next
 				return done, true, nil
 			}
 		}
@@ -51,17 +51,51 @@ func inlined(body func() (Completion, bool, error)) (Completion, bool, error) { 
 // Poll fills done with as many completions as there are, and never waits. It stops
 // at an error, which is as for [Queue.Next] and comes after the first n.
 func (c *Queue) Poll(done []Completion) (n int, err error) {
-	for n = range done {
+	for n < len(done) {
 		next, ok, err := c.Next()
 		if !ok {
 			return n, err
 		}
 		done[n] = next
+		if n++; next.Op().IsRecv() {
+			n += c.takeReceives(done[n:])
+		}
 	}
-	return len(done), nil
+	return n, nil
 }
 
-// nextRare is Next for all but a sent request and a plain receive.
+// takeReceives takes a run of plain receives of one work queue, which is how they mostly come.
+func (c *Queue) takeReceives(done []Completion) (n int) {
+	done = done[:min(len(done), c.leftInStride()-1)]
+	e, step, plain := c.current(), c.step, c.owner|be.Byte(3, prm.CQERespSend<<4)
+	follows := func() bool {
+		ours := atomic.LoadUint32(&e.tail)&be.Byte(3, kindBits|formatBits|ownerBit) == plain
+		mmio.Acquire()
+		return ours
+	}
+	if !follows() {
+		return 0
+	}
+	userIndex := e.userIndex
+	receives := c.receives.get(be.Swap32(userIndex) & c.mask)
+	switch {
+	case receives == nil:
+	case receives.Shared:
+		for ; n < len(done) && follows() && e.userIndex == userIndex; n, e = n+1, e.after(step) {
+			e.complete(&done[n], *receives.ID(receives.Free(e.counter())), be.Swap32(e.length))
+		}
+		receives.Done += uint32(n)
+	default:
+		for ids := receives.IDs(receives.Done, len(done)); n < len(ids) && follows() && e.userIndex == userIndex; n, e = n+1, e.after(step) {
+			e.complete(&done[:len(ids)][n], ids[n], be.Swap32(e.length))
+		}
+		receives.Done += uint32(n)
+	}
+	c.next += uintptr(n) * step
+	return n
+}
+
+// nextRare is Next for all but a sent request or a plain receive, and for the last entry of a stride.
 //
 //go:noinline
 func (c *Queue) nextRare() (done Completion, ok bool, err error) {
@@ -95,7 +129,7 @@ func (c *Queue) decode(e *entry) (Completion, error) {
 	switch kind := e.kind(); {
 	case sends != nil && (kind == prm.CQEReq || kind == prm.CQEReqErr):
 		sends.Done = e.counter()
-		done := e.completion(*sends.ID(sends.Done), e.tail, 0)
+		done := e.completion(*sends.ID(sends.Done), 0)
 		if kind == prm.CQEReq {
 			return done, nil
 		}
@@ -106,7 +140,7 @@ func (c *Queue) decode(e *entry) (Completion, error) {
 		return Completion{}, blame(queue, *receives.ID(receives.End(e.counter())), e.failure())
 	case receives != nil && kind >= prm.CQERespWrImm && kind <= prm.CQERespSendInv:
 		slot := receives.End(e.counter())
-		done := e.completion(*receives.ID(slot), e.tail, be.Swap32(e.length))
+		done := e.completion(*receives.ID(slot), be.Swap32(e.length))
 		if syndrome := c.deliver(e, queue, slot); syndrome != 0 {
 			return Completion{}, blame(queue, done.ID, &Error{Queue: done.Queue(), Op: OpRecv, Syndrome: syndrome})
 		}

@@ -1,6 +1,7 @@
 package cq
 
 import (
+	"math/bits"
 	"sync/atomic"
 	"unsafe"
 
@@ -60,7 +61,6 @@ func (r *reader) advance() {
 	}
 }
 
-//go:noinline
 func (r *reader) endStride() {
 	r.counted += r.stride
 	uar.Publish(mmio.Word32(r.record.Bytes(), 0), r.counted&0xffffff)
@@ -68,7 +68,11 @@ func (r *reader) endStride() {
 }
 
 // taken is how many entries have been, modulo 2^32.
-func (r *reader) taken() uint32 { return r.counted + r.stride - uint32((r.turn-r.next)/r.step) }
+func (r *reader) taken() uint32 { return r.counted + r.stride - uint32(r.leftInStride()) }
+
+func (r *reader) leftInStride() int {
+	return int((r.turn - r.next) >> bits.TrailingZeros(uint(r.step)))
+}
 
 // written reports whether the card has written the entry after count others.
 func (r *reader) written(count uint32) bool {
@@ -89,5 +93,7 @@ func (t table[T]) at(index uint32) *unsafe.Pointer {
 
 func (t table[T]) get(index uint32) *T    { return (*T)(atomic.LoadPointer(t.at(index))) }
 func (t table[T]) set(index uint32, v *T) { atomic.StorePointer(t.at(index), unsafe.Pointer(v)) }
+
+func (e *entry) after(step uintptr) *entry { return (*entry)(unsafe.Add(unsafe.Pointer(e), step)) }
 
 func (e *entry) bytes() *[entrySize]byte { return (*[entrySize]byte)(unsafe.Pointer(e)) }

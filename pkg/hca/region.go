@@ -186,6 +186,9 @@ func (r *Region) Remote() Remote { return Remote{RemoteAddress(r.address), Remot
 // reach it, and requests that still name it fail. It is safe twice, and from any goroutine.
 func (r *Region) Close() error { return r.object.Close() }
 
+// Closed reports whether the region has been.
+func (r *Region) Closed() bool { return Tag(r.tag.Load()) == closedTag }
+
 // Region returns the domain's open region that has a key, or nil.
 func (p *Domain) Region(key LocalKey) *Region {
 	if found, ok := p.device.regions.Load(key); ok && found.(*Region).domain == p {
@@ -197,7 +200,7 @@ func (p *Domain) Region(key LocalKey) *Region {
 // Locate returns the memory that a data segment names, or nil unless it is all inside this region, and that is open.
 func (r *Region) Locate(key LocalKey, address uint64, length int) []byte {
 	offset := address - r.address
-	if key != r.key || Tag(r.tag.Load()) == closedTag || offset > uint64(len(r.bytes)) || uint(length) > uint(len(r.bytes)-int(offset)) {
+	if key != r.key || r.Closed() || offset > uint64(len(r.bytes)) || uint(length) > uint(len(r.bytes)-int(offset)) {
 		return nil
 	}
 	return r.bytes[offset:][:length]

@@ -41,8 +41,21 @@ type Span struct {
 func (r *Region) Span(offset, length int) Span {
 	return inlinedSpan(func() Span {
 		tag := Tag(r.tag.Load())
-		if offset < 0 || uint(length)-1 >= MaxMessage || uint(offset)+uint(length) > uint(len(r.bytes)) {
-			tag = r.fault(offset, length)
+		// Each of these is a conditional move, and for a constant length at most two are left.
+		if uint(length) > MaxMessage {
+			tag = tooLongTag
+		}
+		if length == 0 { // which the card would take for 2 GiB
+			tag = emptyTag
+		}
+		if length < 0 {
+			tag = outOfRangeTag
+		}
+		if offset < 0 {
+			tag = outOfRangeTag
+		}
+		if uint(offset)+uint(length) > uint(len(r.bytes)) {
+			tag = outOfRangeTag
 		}
 		return Span{be.Swap64(uint64(length)<<32 | r.wideKey), be.Swap64(r.address + uint64(offset)), tag}
 	})
@@ -54,17 +67,6 @@ func inlinedSpan(body func() Span) Span { return body() }
 
 // All returns the whole region as a Span.
 func (r *Region) All() Span { return r.Span(0, len(r.bytes)) }
-
-//go:noinline
-func (r *Region) fault(offset, length int) Tag {
-	switch {
-	case uint(offset) > uint(len(r.bytes)) || uint(length) > uint(len(r.bytes)-offset):
-		return outOfRangeTag
-	case length == 0:
-		return emptyTag // the card would take a length of 0 for 2 GiB
-	}
-	return tooLongTag
-}
 
 // Len is the span's length in bytes. It means nothing for a span that cannot be posted.
 func (s Span) Len() int { return int(be.Swap32(be.First(s.lengthAndKey))) }

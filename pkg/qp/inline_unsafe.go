@@ -14,11 +14,14 @@ const maxShortInline = 64
 // start of a segment on. They must not cross the ring's end. It moves two runs that
 // may overlap, and for a constant length all but those moves fold away.
 func putShort(segment *uint64, data []byte) {
+	putShortFrom(segment, unsafe.Pointer(unsafe.SliceData(data)), len(data))
+}
+
+func putShortFrom(segment *uint64, from unsafe.Pointer, n int) {
 	inlinedDo(func() {
 		type run = [16]byte // a wider assignment would call memmove
-		n := len(data)
 		*(*uint32)(unsafe.Pointer(segment)) = inlineHeader(n)
-		to, from := unsafe.Add(unsafe.Pointer(segment), 4), unsafe.Pointer(unsafe.SliceData(data))
+		to := unsafe.Add(unsafe.Pointer(segment), 4)
 		switch {
 		case n > 32:
 			*(*run)(to) = *(*run)(from)

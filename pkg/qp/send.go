@@ -47,12 +47,24 @@ func (q *sendQueue) begin(id uint64, op operation, segments uint32, flags Flags,
 		index := s.Next()
 		s.Doorbell.Cursor = index + inflight.Blocks(segments)
 		block, idSlot := s.Block(index), s.ID(index)
-		first := be.Swap64(uint64(uint16(index))<<40|uint64(segments)) | s.Head | be.Pair(be.Byte(0, uint8(op>>8))|be.Byte(3, uint8(op)), 0)
+		first := indexWord(index) | s.Head | shapeWord(op, segments)
 		s.Doorbell.Last = first
 		*idSlot = id
-		block[0], block[1] = first, be.Pair(be.Byte(3, uint8(flags&allFlags)), immediate)
+		block[0], block[1] = first, flags.word(immediate)
 		return block
 	})
+}
+
+// word is a request's second, given an immediate in the card's order.
+func (f Flags) word(immediate uint32) uint64 {
+	return be.Pair(be.Byte(3, uint8(f&allFlags)), immediate)
+}
+
+// indexWord and shapeWord are two parts of a request's first word. The queue's number is the third.
+func indexWord(index uint32) uint64 { return be.Pair(be.Swap32(index&0xffff<<8), 0) }
+
+func shapeWord(op operation, segments uint32) uint64 {
+	return be.Pair(be.Byte(0, uint8(op>>8))|be.Byte(3, uint8(op)), be.Byte(3, uint8(segments)))
 }
 
 func inlinedBlock(body func() *inflight.Block) *inflight.Block { return body() }
