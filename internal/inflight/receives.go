@@ -6,15 +6,17 @@ import (
 )
 
 // Receives is a receive queue. A queue pair's own ends its requests in order. A
-// shared one ends them in any order, so its slots form a list: those posted, then
-// from Head to tail those that are free, of which there is always at least one.
+// shared one ends them in any order, so the card follows links from slot to slot:
+// those posted, then those that are free, of which there is always at least one. We
+// keep the same order in an array, which can be read without waiting for each link.
 type Receives struct {
 	Ring
 	slotSize     uint32
 	Depth        uint32
 	Posted, Done uint32 // counts of requests
 	Shared       bool
-	Head, tail   uint32
+	order        []uint16 // of a shared queue: the slot for the request with each count, modulo their number
+	tail         uint32   // the last in order
 
 	abandoned []uint32    // slots of a stopped shared queue that are yet to be reported
 	recent    *hca.Region // the last that Deliver copied to
@@ -24,8 +26,9 @@ type Receives struct {
 func (r *Receives) Init(memory []byte, slotSize, depth int, shared bool) {
 	*r = Receives{Ring: newRing(memory, slotSize), slotSize: uint32(slotSize), Depth: uint32(depth), Shared: shared}
 	if shared {
-		r.tail = r.mask
+		r.order, r.tail = make([]uint16, r.Slots()), r.mask
 		for i := range r.mask + 1 {
+			r.order[i] = uint16(i)
 			*r.link(i) = be.Swap16(uint16((i + 1) & r.mask))
 		}
 	}
@@ -38,31 +41,47 @@ func (r *Receives) Full() bool { return r.Posted-r.Done >= r.Depth }
 func (r *Receives) Begin(id uint64) uint32 {
 	index := r.Posted
 	if r.Shared {
-		index = r.Head
-		r.Head = r.After(index)
+		index = r.SlotFor(index)
 	}
 	r.Posted++
 	*r.ID(index) = id
 	return index
 }
 
-// After returns the slot that follows another in a shared queue's list.
-func (r *Receives) After(index uint32) uint32 { return uint32(be.Swap16(*r.link(index))) }
+// SlotFor returns the slot of a shared queue that the request with a count takes.
+func (r *Receives) SlotFor(count uint32) uint32 { return uint32(*r.inOrder(count)) }
+
+// Order is SlotFor for up to n requests. It stops where the array wraps.
+func (r *Receives) Order(count uint32, n int) []uint16 {
+	rest := r.order[count&r.mask:]
+	return rest[:min(n, len(rest))]
+}
 
 // End frees the slot of a request, given the counter in its completion, and returns its index.
 func (r *Receives) End(counter uint32) uint32 {
-	r.Done++
-	if !r.Shared {
+	return inlined(func() uint32 {
+		if r.Shared {
+			return r.EndShared(counter)
+		}
+		r.Done++
 		return r.Done - 1
-	}
-	return r.Free(counter)
+	})
 }
 
-// Free puts a slot of a shared queue at the end of its list, and returns it. The caller counts it as done.
-func (r *Receives) Free(index uint32) uint32 {
-	*r.link(r.tail), r.tail = be.Swap16(uint16(index)), index
-	return index
+// inlined gets body past the compiler's budget for inlining, as in package qp.
+func inlined(body func() uint32) uint32 { return body() }
+
+// EndShared is End for a queue that is known to be shared. The slot goes to the end of the list.
+func (r *Receives) EndShared(index uint32) uint32 {
+	return inlinedShared(func() uint32 {
+		link, place := r.link(r.tail), r.inOrder(r.Done)
+		r.tail, r.Done = index, r.Done+1
+		*link, *place = be.Swap16(uint16(index)), uint16(index)
+		return index
+	})
 }
+
+func inlinedShared(body func() uint32) uint32 { return body() }
 
 // Idle reports whether no request is in flight.
 func (r *Receives) Idle() bool { return r.Done == r.Posted }
@@ -82,8 +101,8 @@ func (r *Receives) Abandon() uint64 {
 // posted lists the slots of a shared queue that are not free.
 func (r *Receives) posted() (slots []uint32) {
 	free := make([]bool, r.Slots())
-	for index, n := r.Head, r.mask+1-(r.Posted-r.Done); n > 0; index, n = r.After(index), n-1 {
-		free[index&r.mask] = true
+	for count := r.Posted; count != r.Done+r.mask+1; count++ {
+		free[r.SlotFor(count)&r.mask] = true
 	}
 	for index, isFree := range free {
 		if !isFree {

@@ -1,10 +1,6 @@
 package inflight
 
-import (
-	"unsafe"
-
-	"github.com/mlx5/mlx5/internal/be"
-)
+import "unsafe"
 
 // Ring is a power-of-two number of slots in device memory, and a request id for each.
 // Every index is masked, so the pointers below cannot leave it.
@@ -29,7 +25,8 @@ func (r Ring) ID(index uint32) *uint64 {
 
 // IDs is ID for up to n slots from an index on. It stops at the ring's end.
 func (r Ring) IDs(index uint32, n int) []uint64 {
-	return unsafe.Slice(r.ID(index), r.mask+1-index&r.mask)[:min(n, int(r.mask+1-index&r.mask))]
+	rest := unsafe.Slice((*uint64)(r.ids), r.mask+1)[index&r.mask:]
+	return rest[:min(n, len(rest))]
 }
 
 // Slots is how many the ring has.
@@ -68,9 +65,6 @@ type LinkedSlot struct {
 	Span Segment
 }
 
-// Next is the index of the slot that follows.
-func (s *LinkedSlot) Next() uint32 { return uint32(be.Swap16(s.next)) }
-
 // Linked returns the slot at an index of a shared ring of LinkedSlots.
 func (r Ring) Linked(index uint32) *LinkedSlot {
 	return (*LinkedSlot)(unsafe.Add(r.slots, uintptr(index&r.mask)*unsafe.Sizeof(LinkedSlot{})))
@@ -91,8 +85,11 @@ func (r *Receives) Segments(index uint32) []Segment {
 
 func (r *Receives) link(index uint32) *uint16 { return &(*LinkedSlot)(r.slot(index)).next }
 
+func (r *Receives) inOrder(count uint32) *uint16 {
+	return (*uint16)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(r.order)), uintptr(count&r.mask)*2))
+}
+
 // Segment returns part of a send queue, counted from the start of the ring.
 func (s *Sends) Segment(index uint32) *Segment {
-	const perBlock = BlockSize / SegmentSize
 	return (*Segment)(unsafe.Add(s.slots, uintptr(index&(s.mask*perBlock+perBlock-1))*SegmentSize))
 }

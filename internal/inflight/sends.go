@@ -9,6 +9,7 @@ import (
 const (
 	BlockSize   = 64
 	SegmentSize = 16
+	perBlock    = BlockSize / SegmentSize
 	// MaxSegments is what the control segment's size field can count.
 	MaxSegments = 63
 	// MaxBlocks is the most that one request takes.
@@ -46,7 +47,7 @@ func (s *Sends) Next() uint32 { return s.Doorbell.Cursor }
 // Fills reports whether a request of some blocks, at most Depth, would leave the
 // queue full. For 0 blocks, that is whether it is full now.
 func (s *Sends) Fills(blocks uint32) bool {
-	return int16(s.Done+s.Depth-(s.Doorbell.Cursor+blocks)) < 0
+	return int16(s.Doorbell.Cursor+blocks-s.Done-s.Depth) > 0
 }
 
 // Room is how many blocks can be written in one run without filling the queue. It may be negative.
@@ -55,7 +56,7 @@ func (s *Sends) Room() int {
 }
 
 // Wraps reports whether the next request, of some blocks, would cross the ring's end.
-func (s *Sends) Wraps(blocks uint32) bool { return s.Next()&s.mask+blocks-1 > s.mask }
+func (s *Sends) Wraps(blocks uint32) bool { return blocks-1 > ^s.Next()&s.mask }
 
 // oldest is the index of the oldest request in flight, or Next.
 func (s *Sends) oldest() uint32 {
@@ -75,4 +76,4 @@ func (s *Sends) Abandon() (id uint64, opcode uint8) {
 func (s *Sends) Opcode(index uint32) uint8 { return uint8(be.Swap64(s.Block(index)[0]) >> 32) }
 
 // Blocks is how many a request of some segments takes.
-func Blocks(segments uint32) uint32 { return (segments*SegmentSize + BlockSize - 1) / BlockSize }
+func Blocks(segments uint32) uint32 { return (segments + perBlock - 1) / perBlock }

@@ -26,6 +26,8 @@ type Lane struct {
 	destination *qp.Destination
 	template    *qp.Template
 	receiver    receiver
+	spans       [Buffers]hca.Span
+	lists       [Buffers][3]hca.Span
 	buffers     [32]qp.Buffer
 }
 
@@ -44,6 +46,12 @@ func (s *Stand) NewLane(ctx context.Context, w *Workload) (l *Lane, err error) {
 		return nil, err
 	}
 	l.Local, l.rcs = l.region.Remote(), make([]*qp.RC, max(1, w.Queues)+w.Idle)
+	for i := range l.spans {
+		l.spans[i] = l.region.Span(i*Page, w.Length)
+		for k := range l.lists[i] {
+			l.lists[i][k] = l.region.Span(i*Page+k*w.Length, w.Length)
+		}
+	}
 	config := qp.Config{SendDepth: w.Depth}
 	capacity := max(w.Depth, qp.DefaultSendDepth) + qp.DefaultRecvDepth
 	if len(l.rcs) > 1 {

@@ -6,8 +6,8 @@ import (
 	"github.com/mlx5/mlx5/pkg/qp"
 )
 
-// The laps are written as an application would write them: each builds its requests
-// afresh and looks at every error. Each returns the sum of the ids that completed
+// The laps are written as an application would write them: each keeps the spans of
+// its buffers, and looks at every error. Each returns the sum of the ids that completed
 // and the bytes that were received.
 
 func must(err error) {
@@ -35,98 +35,107 @@ func take(c *cq.Queue) cq.Completion {
 func inlined(body func() cq.Completion) cq.Completion { return body() }
 
 func write8(l *Lane, first, end uint64) (sum uint64) {
+	q, c := l.rc, l.cq
 	for i := first; i < end; i++ {
-		must(l.rc.WriteInline(i, payload(i, 8), l.Remote.Add(page(i)), qp.Signalled))
-		l.rc.Ring()
-		sum += take(l.cq).ID
+		must(q.WriteInline(i, payload(i, 8), l.Remote.Add(page(i)), qp.Signalled))
+		q.Ring()
+		sum += take(c).ID
 	}
 	return sum
 }
 
 func writePage(l *Lane, first, end uint64) (sum uint64) {
+	q, c := l.rc, l.cq
 	for i := first; i < end; i++ {
-		must(l.rc.Write(i, l.region.Span(page(i), Page), l.Remote.Add(page(i)), qp.Signalled))
-		l.rc.Ring()
-		sum += take(l.cq).ID
+		must(q.Write(i, l.spans[i%Buffers], l.Remote.Add(page(i)), qp.Signalled))
+		q.Ring()
+		sum += take(c).ID
 	}
 	return sum
 }
 
 func readPage(l *Lane, first, end uint64) (sum uint64) {
+	q, c := l.rc, l.cq
 	for i := first; i < end; i++ {
-		must(l.rc.Read(i, l.region.Span(page(i), Page), l.Remote.Add(page(i)), qp.Signalled))
-		l.rc.Ring()
-		sum += take(l.cq).ID
+		must(q.Read(i, l.spans[i%Buffers], l.Remote.Add(page(i)), qp.Signalled))
+		q.Ring()
+		sum += take(c).ID
 	}
 	return sum
 }
 
 func fetchAdd(l *Lane, first, end uint64) (sum uint64) {
+	q, c := l.rc, l.cq
 	for i := first; i < end; i++ {
-		must(l.rc.FetchAdd(i, l.region.Span(page(i), 8), l.Remote.Add(page(i)), 1, qp.Signalled))
-		l.rc.Ring()
-		sum += take(l.cq).ID
+		must(q.FetchAdd(i, l.spans[i%Buffers], l.Remote.Add(page(i)), 1, qp.Signalled))
+		q.Ring()
+		sum += take(c).ID
 	}
 	return sum
 }
 
 func compareSwap(l *Lane, first, end uint64) (sum uint64) {
+	q, c := l.rc, l.cq
 	for i := first; i < end; i++ {
-		must(l.rc.CompareSwap(i, l.region.Span(page(i), 8), l.Remote.Add(page(i)), i, i+1, qp.Signalled))
-		l.rc.Ring()
-		sum += take(l.cq).ID
+		must(q.CompareSwap(i, l.spans[i%Buffers], l.Remote.Add(page(i)), i, i+1, qp.Signalled))
+		q.Ring()
+		sum += take(c).ID
 	}
 	return sum
 }
 
 func maskedAdd(l *Lane, first, end uint64) (sum uint64) {
+	q, c := l.rc, l.cq
 	for i := first; i < end; i++ {
-		must(l.rc.MaskedFetchAdd32(i, l.region.Span(page(i), 4), l.Remote.Add(page(i)), qp.MaskedAdd[uint32]{Add: 1}, qp.Signalled))
-		l.rc.Ring()
-		sum += take(l.cq).ID
+		must(q.MaskedFetchAdd32(i, l.spans[i%Buffers], l.Remote.Add(page(i)), qp.MaskedAdd[uint32]{Add: 1}, qp.Signalled))
+		q.Ring()
+		sum += take(c).ID
 	}
 	return sum
 }
 
 func send64(l *Lane, first, end uint64) (sum uint64) {
+	q, c := l.rc, l.cq
 	for i := first; i < end; i++ {
-		must(l.rc.SendInline(i, payload(i, 64), qp.Signalled))
-		l.rc.Ring()
-		sum += take(l.cq).ID
+		must(q.SendInline(i, payload(i, 64), qp.Signalled))
+		q.Ring()
+		sum += take(c).ID
 	}
 	return sum
 }
 
 func sendRandom(l *Lane, first, end uint64) (sum uint64) {
+	q, c := l.rc, l.cq
 	for i := first; i < end; i++ {
-		must(l.rc.SendInline(i, payload(i, int(Lengths[i%Choices])), qp.Signalled))
-		l.rc.Ring()
-		sum += take(l.cq).ID
+		must(q.SendInline(i, payload(i, int(Lengths[i%Choices])), qp.Signalled))
+		q.Ring()
+		sum += take(c).ID
 	}
 	return sum
 }
 
 func gather(l *Lane, first, end uint64) (sum uint64) {
-	var spans [3]hca.Span
+	q, c := l.rc, l.cq
 	for i := first; i < end; i++ {
-		spans[0], spans[1], spans[2] = l.region.Span(page(i), 1024), l.region.Span(page(i)+1024, 1024), l.region.Span(page(i)+2048, 1024)
-		must(l.rc.WriteList(i, spans[:], l.Remote.Add(page(i)), qp.Signalled))
-		l.rc.Ring()
-		sum += take(l.cq).ID
+		must(q.WriteList(i, l.lists[i%Buffers][:], l.Remote.Add(page(i)), qp.Signalled))
+		q.Ring()
+		sum += take(c).ID
 	}
 	return sum
 }
 
 func datagram(l *Lane, first, end uint64) (sum uint64) {
+	q, c := l.ud, l.cq
 	for i := first; i < end; i++ {
-		must(l.ud.Send(i, l.region.Span(page(i), 1024), l.destination, qp.Signalled))
-		l.ud.Ring()
-		sum += take(l.cq).ID
+		must(q.Send(i, l.spans[i%Buffers], l.destination, qp.Signalled))
+		q.Ring()
+		sum += take(c).ID
 	}
 	return sum
 }
 
 func batches(l *Lane, first, end uint64) (sum uint64) {
+	q, c, template := l.rc, l.cq, l.template
 	var room [32]qp.Transfer
 	batch, stride := room[:l.Batch], Page
 	if l.Inline {
@@ -138,10 +147,10 @@ func batches(l *Lane, first, end uint64) (sum uint64) {
 			t.ID, t.Local, t.Remote = i, int(i%Buffers)*stride, page(i)
 			i++
 		}
-		_, err := l.template.Post(batch, qp.Signalled)
+		_, err := template.Post(batch, qp.Signalled)
 		must(err)
-		l.rc.Ring()
-		sum += take(l.cq).ID
+		q.Ring()
+		sum += take(c).ID
 	}
 	return sum
 }
@@ -184,11 +193,12 @@ func emptyPoll(l *Lane, first, end uint64) (sum uint64) {
 }
 
 func writeAnywhere(l *Lane, first, end uint64) (sum uint64) {
+	c := l.cq
 	for i := first; i < end; i++ {
 		q := l.rcs[Order[i%Choices]]
-		must(q.Write(i, l.region.Span(page(i), Page), l.Remote.Add(page(i)), qp.Signalled))
+		must(q.Write(i, l.spans[i%Buffers], l.Remote.Add(page(i)), qp.Signalled))
 		q.Ring()
-		sum += take(l.cq).ID
+		sum += take(c).ID
 	}
 	return sum
 }

@@ -13,6 +13,7 @@ import (
 	"math/bits"
 	"sync/atomic"
 
+	"github.com/mlx5/mlx5/internal/inflight"
 	"github.com/mlx5/mlx5/internal/mmio"
 	"github.com/mlx5/mlx5/internal/prm"
 	"github.com/mlx5/mlx5/pkg/hca"
@@ -44,6 +45,10 @@ type Config struct {
 // Queue is a completion queue.
 type Queue struct {
 	reader
+	// A send queue that has reported lately, with its user index as entries hold it. For a
+	// completion queue that has one, this takes a look-up out of each poll's chain of loads.
+	recent      *inflight.Sends
+	recentIndex uint32
 	members
 
 	device *hca.Device

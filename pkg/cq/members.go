@@ -139,6 +139,7 @@ func (c *Queue) firstStopped() (*inflight.Queue, error) {
 			return w, nil
 		}
 		c.remove(w)
+		c.recent = nil
 		c.stopped[0], c.stopped = nil, c.stopped[1:]
 	}
 	if c.ended == nil {

@@ -27,14 +27,18 @@ func (c *Queue) Next() (done Completion, ok bool, err error) {
 			}
 		} else if next != c.turn {
 			mmio.Acquire()
-			index, counter := be.Swap32(e.userIndex)&c.mask, be.Swap32(tail)>>16
+			counter := be.Swap32(tail) >> 16
 			if state&be.Byte(3, kindBits|formatBits) == be.Byte(3, prm.CQEReq<<4) {
-				if sends := c.sends.get(index); sends != nil {
+				sends := c.recent
+				if e.userIndex != c.recentIndex {
+					sends = c.sends.get(be.Swap32(e.userIndex) & c.mask)
+				}
+				if sends != nil {
 					done = e.completion(*sends.ID(counter), 0)
 					sends.Done, c.next = counter, next
 					return done, true, nil
 				}
-			} else if receives := c.receives.get(index); receives != nil && state&be.Byte(3, kindBits|formatBits) == be.Byte(3, prm.CQERespSend<<4) {
+			} else if receives := c.receives.get(be.Swap32(e.userIndex) & c.mask); receives != nil && state&be.Byte(3, kindBits|formatBits) == be.Byte(3, prm.CQERespSend<<4) {
 				done = e.completion(*receives.ID(receives.End(counter)), be.Swap32(e.length))
 				c.next = next
 				return done, true, nil
@@ -66,33 +70,65 @@ func (c *Queue) Poll(done []Completion) (n int, err error) {
 
 // takeReceives takes a run of plain receives of one work queue, which is how they mostly come.
 func (c *Queue) takeReceives(done []Completion) (n int) {
-	done = done[:min(len(done), c.leftInStride()-1)]
-	e, step, plain := c.current(), c.step, c.owner|be.Byte(3, prm.CQERespSend<<4)
-	follows := func() bool {
-		ours := atomic.LoadUint32(&e.tail)&be.Byte(3, kindBits|formatBits|ownerBit) == plain
-		mmio.Acquire()
-		return ours
-	}
-	if !follows() {
+	if !c.ready() {
 		return 0
 	}
-	userIndex := e.userIndex
-	receives := c.receives.get(be.Swap32(userIndex) & c.mask)
-	switch {
+	mmio.Acquire()
+	done = done[:min(len(done), c.leftInStride()-1)]
+	r := run{c.current(), c.step, c.owner | be.Byte(3, prm.CQERespSend<<4), c.current().userIndex}
+	switch receives := c.receives.get(be.Swap32(r.userIndex) & c.mask); {
 	case receives == nil:
 	case receives.Shared:
-		for ; n < len(done) && follows() && e.userIndex == userIndex; n, e = n+1, e.after(step) {
-			e.complete(&done[n], *receives.ID(receives.Free(e.counter())), be.Swap32(e.length))
-		}
-		receives.Done += uint32(n)
+		n = r.takeShared(done, receives)
 	default:
-		for ids := receives.IDs(receives.Done, len(done)); n < len(ids) && follows() && e.userIndex == userIndex; n, e = n+1, e.after(step) {
-			e.complete(&done[:len(ids)][n], ids[n], be.Swap32(e.length))
-		}
+		n = r.takeInOrder(done, receives.IDs(receives.Done, len(done)))
 		receives.Done += uint32(n)
 	}
-	c.next += uintptr(n) * step
+	c.next += uintptr(n) * c.step
 	return n
+}
+
+// run is entries that are alike, within one stride.
+type run struct {
+	first           *entry
+	step            uintptr
+	last, userIndex uint32 // the state in each one's last byte, and its queue
+}
+
+func (r run) written(e *entry) bool {
+	return atomic.LoadUint32(&e.tail)&be.Byte(3, kindBits|formatBits|ownerBit) == r.last
+}
+
+//go:noinline
+func (r run) takeInOrder(done []Completion, ids []uint64) int {
+	e, done := r.first, done[:len(ids)]
+	for i, id := range ids {
+		if !r.written(e) {
+			return i
+		}
+		if mmio.Acquire(); e.userIndex != r.userIndex {
+			return i
+		}
+		e.complete(&done[i], id, be.Swap32(e.length))
+		e = e.after(r.step)
+	}
+	return len(ids)
+}
+
+//go:noinline
+func (r run) takeShared(done []Completion, receives *inflight.Receives) int {
+	e := r.first
+	for i := range done {
+		if !r.written(e) {
+			return i
+		}
+		if mmio.Acquire(); e.userIndex != r.userIndex {
+			return i
+		}
+		e.complete(&done[i], *receives.ID(receives.EndShared(e.counter())), be.Swap32(e.length))
+		e = e.after(r.step)
+	}
+	return len(done)
 }
 
 // nextRare is Next for all but a sent request or a plain receive, and for the last entry of a stride.
@@ -128,6 +164,7 @@ func (c *Queue) decode(e *entry) (Completion, error) {
 	queue, sends, receives := c.queues.get(index), c.sends.get(index), c.receives.get(index)
 	switch kind := e.kind(); {
 	case sends != nil && (kind == prm.CQEReq || kind == prm.CQEReqErr):
+		c.recent, c.recentIndex = sends, e.userIndex
 		sends.Done = e.counter()
 		done := e.completion(*sends.ID(sends.Done), 0)
 		if kind == prm.CQEReq {

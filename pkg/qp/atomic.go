@@ -24,12 +24,12 @@ const (
 //
 // Atomics are atomic among those that go through the peer's card, and not against its processor.
 func (q *RC) FetchAdd(id uint64, old hca.Span, at hca.Remote, add uint64, flags Flags) error {
-	return q.atomic(&q.atomics, id, opFetchAdd, 8, old, at, be.Swap64(add), 0, flags)
+	return q.atomic(id, opFetchAdd, old, at, add, 0, flags)
 }
 
 // CompareSwap is like FetchAdd, but stores swap if the value equals compare.
 func (q *RC) CompareSwap(id uint64, old hca.Span, at hca.Remote, compare, swap uint64, flags Flags) error {
-	return q.atomic(&q.atomics, id, opCompareSwap, 8, old, at, be.Swap64(swap), be.Swap64(compare), flags)
+	return q.atomic(id, opCompareSwap, old, at, swap, compare, flags)
 }
 
 // MaskedAdd is an addition in separate fields. No carry leaves a bit that is set in
@@ -42,60 +42,78 @@ type MaskedSwap[T uint32 | uint64] struct{ Compare, CompareMask, Swap, SwapMask 
 
 // MaskedFetchAdd32 is FetchAdd in fields, on 4 bytes. Read old with [RC.Old32].
 func (q *RC) MaskedFetchAdd32(id uint64, old hca.Span, at hca.Remote, m MaskedAdd[uint32], flags Flags) error {
-	return q.atomic(&q.maskedAtomics, id, opFetchAdd32, 4, old, at, pair32(m.Add, m.Boundary), 0, flags)
+	return inlinedMasked(func() error { return q.atomic(id, opFetchAdd32, old, at, join(m.Add, m.Boundary), 0, flags) })
 }
 
 // MaskedCompareSwap32 is CompareSwap with masks, on 4 bytes. Read old with [RC.Old32].
 func (q *RC) MaskedCompareSwap32(id uint64, old hca.Span, at hca.Remote, m MaskedSwap[uint32], flags Flags) error {
-	return q.atomic(&q.maskedAtomics, id, opCompareSwap32, 4, old, at, pair32(m.Swap, m.Compare), pair32(m.SwapMask, m.CompareMask), flags)
+	return inlinedMasked(func() error {
+		return q.atomic(id, opCompareSwap32, old, at, join(m.Swap, m.Compare), join(m.SwapMask, m.CompareMask), flags)
+	})
 }
 
 // MaskedFetchAdd64 is FetchAdd in fields.
 func (q *RC) MaskedFetchAdd64(id uint64, old hca.Span, at hca.Remote, m MaskedAdd[uint64], flags Flags) error {
-	return q.atomic(&q.maskedAtomics, id, opFetchAdd64, 8, old, at, be.Swap64(m.Add), be.Swap64(m.Boundary), flags)
+	return q.atomic(id, opFetchAdd64, old, at, m.Add, m.Boundary, flags)
 }
 
 // MaskedCompareSwap64 is CompareSwap with masks. It takes two slots.
 func (q *RC) MaskedCompareSwap64(id uint64, old hca.Span, at hca.Remote, m MaskedSwap[uint64], flags Flags) error {
-	return q.postAtomic(&q.maskedAtomics, id, opCompareSwap64, 8, old, at, flags,
-		be.Swap64(m.Swap), be.Swap64(m.Compare), be.Swap64(m.SwapMask), be.Swap64(m.CompareMask))
+	return q.postAtomic(id, opCompareSwap64, old, at, flags, m.Swap, m.Compare, m.SwapMask, m.CompareMask)
 }
 
-func pair32(first, second uint32) uint64 { return be.Pair(be.Swap32(first), be.Swap32(second)) }
+func join(first, second uint32) uint64 { return uint64(first)<<32 | uint64(second) }
+
+// inlinedMasked is inlined under another name, since the compiler does not inline a function into itself.
+func inlinedMasked(body func() error) error { return body() }
+
+func (op operation) masked() bool { return op > 0xff }
+
+func (op operation) operandSize() uint8 {
+	if op>>8 == 0x08 {
+		return 4
+	}
+	return 8
+}
 
 // atomic posts one whose operands, a and b, fill one segment.
-func (q *RC) atomic(g *gate, id uint64, op operation, size int, old hca.Span, at hca.Remote, a, b uint64, flags Flags) error {
+func (q *RC) atomic(id uint64, op operation, old hca.Span, at hca.Remote, a, b uint64, flags Flags) error {
 	return inlined(func() error {
+		g, size := &q.atomics, op.operandSize()
+		if op.masked() {
+			g = &q.maskedAtomics
+		}
 		first, second, tag := old.Segment()
-		if !g.admits(tag) || !old.HasLen(uint8(size)) || at.Address&hca.RemoteAddress(size-1) != 0 || q.sends.Fills(1) {
-			return q.postAtomic(g, id, op, size, old, at, flags, a, b, 0, 0)
+		if !g.admits(tag) || !old.HasLen(size) || at.Address&hca.RemoteAddress(size-1) != 0 || q.sends.Fills(1) {
+			return q.postAtomic(id, op, old, at, flags, a, b, 0, 0)
 		}
 		block := q.begin(id, op, 4, flags, 0)
 		block[2], block[3] = remoteWords(at)
-		block[4], block[5], block[6], block[7] = a, b, first, second
+		block[4], block[5], block[6], block[7] = be.Swap64(a), be.Swap64(b), first, second
 		return nil
 	})
 }
 
 //go:noinline
-func (q *RC) postAtomic(g *gate, id uint64, op operation, size int, old hca.Span, at hca.Remote, flags Flags, a, b, c, d uint64) error {
+func (q *RC) postAtomic(id uint64, op operation, old hca.Span, at hca.Remote, flags Flags, a, b, c, d uint64) error {
+	size := op.operandSize()
 	switch err := old.Check(q.tag); {
-	case g == &q.atomics && !q.caps.Atomics:
+	case !op.masked() && !q.caps.Atomics:
 		return &hca.UnsupportedError{Feature: "an atomic on this card"}
-	case g == &q.maskedAtomics && !q.caps.MaskedAtomics:
+	case op.masked() && !q.caps.MaskedAtomics:
 		return &hca.UnsupportedError{Feature: "a masked atomic on this card"}
 	case err != nil:
 		return err
-	case old.Len() != size:
+	case !old.HasLen(size):
 		return ErrAtomicSize
 	case at.Address&hca.RemoteAddress(size-1) != 0:
 		return ErrMisaligned
 	}
-	header := []inflight.Segment{remoteSegment(at), {a, b}, {c, d}}
+	header := []inflight.Segment{remoteSegment(at), {be.Swap64(a), be.Swap64(b)}, {be.Swap64(c), be.Swap64(d)}}
 	if op != opCompareSwap64 {
 		header = header[:2]
 	}
-	return q.post(&request{id: id, op: op, flags: flags, header: header, spans: []hca.Span{old}, maxLength: size})
+	return q.post(&request{id: id, op: op, flags: flags, header: header, spans: []hca.Span{old}, maxLength: int(size)})
 }
 
 // Old64 reads the value that a completed 8-byte atomic has left in memory. Cards differ in its byte order.

@@ -3,6 +3,7 @@ package qp
 import (
 	"unsafe"
 
+	"github.com/mlx5/mlx5/internal/be"
 	"github.com/mlx5/mlx5/internal/inflight"
 	"github.com/mlx5/mlx5/pkg/hca"
 )
@@ -47,27 +48,36 @@ func putShortFrom(segment *uint64, from unsafe.Pointer, n int) {
 	})
 }
 
-// putInline is putShort for any length.
+// putInline is putShort for any length but 0. When lengths vary, each branch on them
+// may be mispredicted, so all but the two commonest go straight to one call.
 func putInline(segment *uint64, data []byte) {
-	*(*uint32)(unsafe.Pointer(segment)) = inlineHeader(len(data))
-	copy(unsafe.Slice((*byte)(unsafe.Add(unsafe.Pointer(segment), 4)), len(data)), data)
+	inlinedCopy(func() {
+		switch from := unsafe.Pointer(unsafe.SliceData(data)); len(data) {
+		case 8:
+			putShortFrom(segment, from, 8)
+		case 64:
+			putShortFrom(segment, from, 64)
+		default:
+			*(*uint32)(unsafe.Pointer(segment)) = be.Swap32(uint32(len(data)) | 1<<31)
+			copy((*[MaxInline]byte)(unsafe.Add(unsafe.Pointer(segment), 4))[:len(data)], data)
+		}
+	})
 }
+
+func inlinedCopy(body func()) { body() }
 
 // putSpans writes data segments, which must not cross the ring's end, into room that
 // is free. It reports false if a span lacks the tag, or if together they are too long.
 func putSpans(segment *uint64, spans []hca.Span, tag hca.Tag) bool {
 	return inlinedTest(func() bool {
 		var length uint64
-		for i := range spans {
-			first, second, has := spans[i].Segment()
-			if has != tag {
-				return false
-			}
-			length += uint64(spans[i].Len())
+		var strange hca.Tag
+		for i, span := range spans {
+			first, second, has := span.Segment()
 			to := (*inflight.Segment)(unsafe.Add(unsafe.Pointer(segment), i*inflight.SegmentSize))
-			to[0], to[1] = first, second
+			to[0], to[1], strange, length = first, second, strange|(has^tag), length+uint64(uint32(span.Len()))
 		}
-		return length <= hca.MaxMessage
+		return strange == 0 && length <= hca.MaxMessage
 	})
 }
 

@@ -44,64 +44,43 @@ func (q *RC) transfer(id uint64, op operation, local hca.Span, remote hca.Remote
 
 //go:noinline
 func (q *RC) postSpan(id uint64, op operation, local hca.Span, remote hca.Remote, flags Flags) error {
-	return q.Post(&Request{ID: id, Op: cq.Op(op), Flags: flags, Spans: []hca.Span{local}, Remote: remote})
+	return q.postSpans(id, op, []hca.Span{local}, remote, flags)
 }
 
 // SendInline is Send for up to [MaxInline] bytes of any memory, which it copies into
 // the request. That spares the card a read, so small messages arrive sooner.
 func (q *RC) SendInline(id uint64, data []byte, flags Flags) error {
-	return inlined(func() error {
-		segments := uint32(1 + inlineSegments(len(data)))
-		if !q.takesShort(len(data), segments) {
-			return q.postInline(id, opSend, data, hca.Remote{}, flags)
-		}
-		putShort(&q.begin(id, opSend, segments, flags, 0)[2], data)
-		return nil
-	})
+	return q.inline(id, opSend, data, hca.Remote{}, flags)
 }
 
 // WriteInline is Write for up to [MaxInline] bytes of any memory, which it copies into the request.
 func (q *RC) WriteInline(id uint64, data []byte, to hca.Remote, flags Flags) error {
+	return q.inline(id, opWrite, data, to, flags)
+}
+
+func (q *RC) inline(id uint64, op operation, data []byte, remote hca.Remote, flags Flags) error {
 	return inlined(func() error {
-		segments := uint32(2 + inlineSegments(len(data)))
-		if !q.takesShort(len(data), segments) {
-			return q.postInline(id, opWrite, data, to, flags)
+		header := headerSegments(op)
+		segments := header + filledSegments(len(data))
+		blocks := inflight.Blocks(segments)
+		if uint(len(data)-1) >= MaxInline || q.gate.isShut() || q.sends.Fills(blocks) || q.sends.Wraps(blocks) {
+			return q.postInline(id, op, data, remote, flags)
 		}
-		block := q.begin(id, opWrite, segments, flags, 0)
-		block[2], block[3] = remoteWords(to)
-		putShort(&block[4], data)
+		block := q.begin(id, op, segments, flags, 0)
+		if op != opSend {
+			block[2], block[3] = remoteWords(remote)
+		}
+		putInline(&block[header*2], data)
 		return nil
 	})
 }
 
-// takesShort reports whether a request of at most two blocks can go in with putShort.
-func (q *RC) takesShort(length int, segments uint32) bool {
-	return inlinedTest(func() bool {
-		blocks := inflight.Blocks(segments)
-		return uint(length-1) < maxShortInline && !q.gate.isShut() && !q.sends.Fills(blocks) &&
-			(blocks == 1 || !q.sends.Wraps(blocks))
-	})
+//go:noinline
+func (q *RC) postInline(id uint64, op operation, data []byte, remote hca.Remote, flags Flags) error {
+	return q.Post(&Request{ID: id, Op: cq.Op(op), Flags: flags, Inline: data, Remote: remote})
 }
 
 func inlinedTest(body func() bool) bool { return body() }
-
-// postInline takes any length that does not wrap round the ring the short way.
-//
-//go:noinline
-func (q *RC) postInline(id uint64, op operation, data []byte, remote hca.Remote, flags Flags) error {
-	header := headerSegments(op)
-	segments := header + uint32(inlineSegments(len(data)))
-	blocks := inflight.Blocks(segments)
-	if uint(len(data)-1) >= MaxInline || q.gate.isShut() || q.sends.Fills(blocks) || q.sends.Wraps(blocks) {
-		return q.Post(&Request{ID: id, Op: cq.Op(op), Flags: flags, Inline: data, Remote: remote})
-	}
-	block := q.begin(id, op, segments, flags, 0)
-	if op != opSend {
-		block[2], block[3] = remoteWords(remote)
-	}
-	putInline(&block[header&3*2], data)
-	return nil
-}
 
 // headerSegments is how many come before a request's data.
 func headerSegments(op operation) uint32 {
@@ -127,17 +106,24 @@ func (q *RC) ReadList(id uint64, into []hca.Span, from hca.Remote, flags Flags) 
 }
 
 func (q *RC) postList(id uint64, op operation, spans []hca.Span, remote hca.Remote, flags Flags) error {
-	header := headerSegments(op)
-	segments := header + uint32(len(spans))
-	blocks := inflight.Blocks(segments)
-	if uint(len(spans)-1) >= MaxSpans || q.sends.Fills(blocks) || q.sends.Wraps(blocks) ||
-		!putSpans(&q.sends.Block(q.sends.Next())[header&3*2], spans, q.gate.holds()) {
-		return q.Post(&Request{ID: id, Op: cq.Op(op), Flags: flags, Spans: spans, Remote: remote})
-	}
-	if block := q.begin(id, op, segments, flags, 0); op != opSend {
-		block[2], block[3] = remoteWords(remote)
-	}
-	return nil
+	return inlined(func() error {
+		header := headerSegments(op)
+		segments := header + uint32(len(spans))
+		blocks := inflight.Blocks(segments)
+		if uint(len(spans)-1) >= MaxSpans || q.sends.Fills(blocks) || q.sends.Wraps(blocks) ||
+			!putSpans(&q.sends.Block(q.sends.Next())[header*2], spans, q.gate.holds()) {
+			return q.postSpans(id, op, spans, remote, flags)
+		}
+		if block := q.begin(id, op, segments, flags, 0); op != opSend {
+			block[2], block[3] = remoteWords(remote)
+		}
+		return nil
+	})
+}
+
+//go:noinline
+func (q *RC) postSpans(id uint64, op operation, spans []hca.Span, remote hca.Remote, flags Flags) error {
+	return q.Post(&Request{ID: id, Op: cq.Op(op), Flags: flags, Spans: spans, Remote: remote})
 }
 
 // Request is a send, write or read in its general form, which can also carry

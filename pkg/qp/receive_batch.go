@@ -19,11 +19,13 @@ func (q *receiveQueue) RecvBatch(region *hca.Region, length int, buffers []Buffe
 	for n < len(buffers) {
 		if q.single.admits(tag) {
 			run := buffers[n:][:min(len(buffers)-n, int(r.Depth-(r.Posted-r.Done)))]
-			fill := q.fillOwn
+			filled, lastOffset := 0, uint(len(region.Bytes())-length)
 			if r.Shared {
-				fill = q.fillShared
+				filled = q.fillShared(run, lengthAndKey, be.Swap64(address), lastOffset)
+			} else {
+				filled = q.fillOwn(run, lengthAndKey, be.Swap64(address), lastOffset)
 			}
-			if filled := fill(run, lengthAndKey, be.Swap64(address), uint(len(region.Bytes())-length)); filled > 0 {
+			if filled > 0 {
 				r.Posted += uint32(filled)
 				n += filled
 				continue
@@ -53,13 +55,15 @@ func (q *receiveQueue) fillOwn(buffers []Buffer, lengthAndKey, address uint64, l
 }
 
 // fillShared is fillOwn for a ring whose slots are linked.
-func (q *receiveQueue) fillShared(buffers []Buffer, lengthAndKey, address uint64, lastOffset uint) (n int) {
-	ring, head := q.receives.Ring, q.receives.Head
-	for ; n < len(buffers) && uint(buffers[n].Offset) <= lastOffset; n++ {
-		b, slot := &buffers[n], ring.Linked(head)
-		*ring.ID(head), slot.Span[0], slot.Span[1] = b.ID, lengthAndKey, be.Swap64(address+uint64(b.Offset))
-		head = slot.Next()
+func (q *receiveQueue) fillShared(buffers []Buffer, lengthAndKey, address uint64, lastOffset uint) int {
+	ring, order := q.receives.Ring, q.receives.Order(q.receives.Posted, len(buffers))
+	buffers = buffers[:len(order)]
+	for i, index := range order {
+		b, slot := &buffers[i], ring.Linked(uint32(index))
+		if uint(b.Offset) > lastOffset {
+			return i
+		}
+		*ring.ID(uint32(index)), slot.Span[0], slot.Span[1] = b.ID, lengthAndKey, be.Swap64(address+uint64(b.Offset))
 	}
-	q.receives.Head = head
-	return n
+	return len(order)
 }

@@ -61,7 +61,7 @@ func (f Flags) word(immediate uint32) uint64 {
 }
 
 // indexWord and shapeWord are two parts of a request's first word. The queue's number is the third.
-func indexWord(index uint32) uint64 { return be.Pair(be.Swap32(index&0xffff<<8), 0) }
+func indexWord(index uint32) uint64 { return be.Swap64(uint64(uint16(index)) << 40) }
 
 func shapeWord(op operation, segments uint32) uint64 {
 	return be.Pair(be.Byte(0, uint8(op>>8))|be.Byte(3, uint8(op)), be.Byte(3, uint8(segments)))
@@ -78,7 +78,12 @@ func inlineSegments(length int) int {
 	if length == 0 {
 		return 0
 	}
-	return int(uint(4+length+inflight.SegmentSize-1) / inflight.SegmentSize)
+	return int(filledSegments(length))
+}
+
+// filledSegments is inlineSegments for a length that is not 0.
+func filledSegments(length int) uint32 {
+	return uint32(4+length+inflight.SegmentSize-1) / inflight.SegmentSize
 }
 
 // inlineHeader is the word that counts inline bytes, in the card's order.

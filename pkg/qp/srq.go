@@ -97,9 +97,9 @@ func (s *SRQ) Recv(id uint64, into hca.Span) error {
 		if !s.single.admits(tag) || r.Full() {
 			return s.recvSpan(id, into)
 		}
-		slot, idSlot := r.Linked(r.Head), r.ID(r.Head)
+		index := r.SlotFor(r.Posted)
+		slot, idSlot := r.Linked(index), r.ID(index)
 		r.Posted++
-		r.Head = slot.Next()
 		slot.Span[0], slot.Span[1], *idSlot = first, second, id
 		return nil
 	})

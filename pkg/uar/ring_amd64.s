@@ -8,8 +8,7 @@ TEXT ·ring(SB), NOSPLIT, $0-8
 	MOVQ   Doorbell_Last(AX), DX
 	TESTQ  DX, DX
 	JEQ    done
-	MOVL   Doorbell_Cursor(AX), BX
-	MOVWLZX BX, BX
+	MOVWLZX Doorbell_Cursor(AX), BX
 	BSWAPL BX
 	MOVQ   Doorbell_record(AX), CX
 	MOVL   BX, (CX)
