@@ -45,7 +45,7 @@ func (c *Card) WriteRegister(offset int, value uint32) {
 
 func (c *Card) decodes(offset, size int) bool {
 	switch {
-	case c.closed:
+	case c.closed, c.faults.gone:
 	case !c.pci.enabled(memorySpace):
 		c.violate("access to BAR offset %#x with memory decoding off", offset)
 	case offset < 0 || offset > c.profile.barSize-size || size == 0 || offset%size != 0:
@@ -77,6 +77,9 @@ func (c *Card) readBAR(offset int, p []byte) {
 }
 
 func (c *Card) register(offset int) uint32 {
+	if value, changed := c.ailingRegister(offset); changed {
+		return value
+	}
 	version := c.profile.firmware
 	switch offset {
 	case regFirmware:

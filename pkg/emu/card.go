@@ -78,6 +78,7 @@ type Card struct {
 	frame      []byte
 	padded     [shortestFrame]byte
 	portCounts portCounters
+	faults     faults
 
 	firmware // all that a reset forgets
 }
@@ -279,7 +280,7 @@ type Stats struct {
 	Interrupts, Commands     uint64
 
 	FramesSent, FramesReceived uint64
-	FramesLost                 uint64 // to Config.Loss
+	FramesLost                 uint64 // to Config.Loss and FrameFaults.Lose
 	FramesDropped              uint64 // for size, a link that is down, or want of a receiver
 
 	// Uses of the formats that line rate needs.

@@ -81,6 +81,7 @@ type command struct {
 	outBlocks      []uint64
 	opcode, opMod  uint16
 	waitedForPages bool
+	fault          *CommandFault // nil until it is decided
 }
 
 type refusalError struct {
@@ -149,6 +150,9 @@ func (c *Card) ringCommands(slots uint32) {
 
 // runFirmware does what goes on even in a manual card.
 func (c *Card) runFirmware() (active bool) {
+	if c.halted() {
+		return false
+	}
 	c.updateLink()
 	if c.config.Manual && c.awaitingEQDoorbell() {
 		c.pollEventQueues()
@@ -185,8 +189,11 @@ func (c *Card) runCommand(cmd *command) {
 			c.finishCommand(cmd, status, eventsBefore)
 			return
 		}
+		if c.holdBack(cmd) {
+			return
+		}
 	}
-	err := c.execute(cmd)
+	err := c.executeUnlessRefused(cmd)
 	if errors.Is(err, errStalled) {
 		cmd.waitedForPages = true
 		c.pages.stalled = append(c.pages.stalled, cmd)

@@ -37,6 +37,7 @@ type firmware struct {
 	pages     pagePool
 	abandoned []string // what TEARDOWN_HCA found alive
 
+	ailments
 	resources // all that TEARDOWN_HCA forgets
 }
 

@@ -1,6 +1,7 @@
 package emu
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -78,6 +79,9 @@ func (c *Card) ReadConfig(offset int, p []byte) error {
 		return err
 	}
 	copy(p, c.pci.value[offset:])
+	if c.faults.gone {
+		copy(p, bytes.Repeat([]byte{0xff}, len(p)))
+	}
 	return nil
 }
 
@@ -85,9 +89,10 @@ func (c *Card) ReadConfig(offset int, p []byte) error {
 func (c *Card) WriteConfig(offset int, p []byte) error {
 	c.lock()
 	defer c.mu.Unlock()
-	if err := c.checkConfigAccess(offset, len(p)); err != nil {
+	if err := c.checkConfigAccess(offset, len(p)); err != nil || c.faults.gone {
 		return err
 	}
+	wasMaster := c.pci.enabled(busMaster)
 	for i, b := range p {
 		at := offset + i
 		c.pci.value[at] ^= (c.pci.value[at] ^ b) & c.pci.writable[at]
@@ -95,6 +100,8 @@ func (c *Card) WriteConfig(offset int, p []byte) error {
 			c.reset()
 		}
 	}
+	c.cutOff = (c.cutOff || wasMaster) && !c.pci.enabled(busMaster)
+	signal(c.wake)
 	c.iommu.epoch++ // bus mastering may have changed
 	return nil
 }

@@ -78,7 +78,7 @@ func (c *Card) checkL2Index(index field, in []byte) error {
 }
 
 func (c *Card) raiseLink() {
-	if c.phase == running && c.port.adminUp && !c.port.up {
+	if c.phase == running && c.port.adminUp && !c.port.up && !c.faults.unplugged {
 		c.port.linkDue = min(c.port.linkDue, c.now+linkDelay)
 	}
 }
@@ -236,7 +236,7 @@ func (c *Card) transmit(frame []byte) {
 	}
 	frame = c.pad(frame)
 	c.portCounts.physical[sent][trafficOf(frame)].add(frame)
-	c.cable.send(frame)
+	c.sendFaulty(frame)
 }
 
 func (c *Card) receiveFrames() (active bool) {

@@ -212,7 +212,7 @@ func (c *Card) abort(q *queuePair, f failure) {
 }
 
 func (c *Card) setDeadline(q *queuePair, after time.Duration) {
-	q.deadline = c.now + after
+	q.deadline = c.transportTime() + after
 	c.nextTimeout = min(c.nextTimeout, q.deadline)
 	if !q.timed {
 		q.timed, c.timed = true, append(c.timed, q)
@@ -228,7 +228,7 @@ func (c *Card) restartTimer(q *queuePair) {
 }
 
 func (c *Card) expireTimers() {
-	if c.now < c.nextTimeout {
+	if c.transportTime() < c.nextTimeout {
 		return
 	}
 	timed := c.timed
@@ -236,8 +236,8 @@ func (c *Card) expireTimers() {
 	for _, q := range timed {
 		switch q.timed = false; {
 		case q.deadline == 0:
-		case q.deadline > c.now:
-			c.setDeadline(q, q.deadline-c.now)
+		case q.deadline > c.transportTime():
+			c.setDeadline(q, q.deadline-c.transportTime())
 		case q.paused:
 			c.rewind(q)
 		default:

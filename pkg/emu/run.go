@@ -73,6 +73,9 @@ func (c *Card) run() {
 
 // pause says how long the card may sleep when its data path has been idle for so long.
 func (c *Card) pause(idle time.Duration) time.Duration {
+	if c.halted() {
+		return never
+	}
 	pause := c.port.linkDue - c.now
 	for _, cmd := range c.pending {
 		pause = min(pause, cmd.due-c.now-timerGrain)
@@ -114,6 +117,9 @@ func (c *Card) Step() (moved bool) {
 
 // runDataPath gives everything one turn.
 func (c *Card) runDataPath() (active bool) {
+	if c.halted() {
+		return false
+	}
 	for _, u := range c.polled {
 		active = c.pollUAR(u) || active
 	}
