@@ -170,9 +170,10 @@ func (q *commandQueue) exchange(s *slot, in []byte, replySize int, failure *Comm
 	input.write(in[headerSize:], token)
 	output.write(nil, token)
 	encodeEntry(s.entry, in, input.address(), replySize, output.address(), token)
-	q.device.function.WriteRegister(prm.InitialSeg.CommandDoorbellVector.Offset/8, 1<<s.index)
+	q.ringFor(s)
 
 	if !q.await(s) {
+		q.device.failIfUnhealthy() // which says more than a timeout does
 		q.device.fail(&CommandError{
 			Opcode: failure.Opcode, Modifier: failure.Modifier, Err: fmt.Errorf("%w (%v)", ErrTimeout, q.timeout),
 		})
@@ -185,6 +186,15 @@ func (q *commandQueue) exchange(s *slot, in []byte, replySize int, failure *Comm
 	out := make([]byte, replySize)
 	output.read(out[copy(out, prm.CmdQueueEntry.CommandOutputInlineData.Bytes(s.entry)):])
 	return out, decodeVerdict(s.entry, out, failure)
+}
+
+func (q *commandQueue) ringFor(s *slot) {
+	d := q.device
+	d.failing.RLock()
+	defer d.failing.RUnlock()
+	if d.Err() == nil {
+		d.function.WriteRegister(prm.InitialSeg.CommandDoorbellVector.Offset/8, 1<<s.index)
+	}
 }
 
 // await reports whether firmware answered. The owner bit decides. An event only

@@ -65,6 +65,7 @@ type Device struct {
 	end      context.CancelCauseFunc
 	opened   atomic.Bool
 	failOnce sync.Once
+	failing  sync.RWMutex // keeps commands from a function that is being reset
 	workers  sync.WaitGroup
 	close    func() error
 }
@@ -127,9 +128,11 @@ func (d *Device) fail(cause error) {
 			d.log.Error("the card has failed", "device", d.info.Name, "cause", cause)
 		}
 		// Either step ends DMA, and both fail only if the card is gone, which ends it too.
+		d.failing.Lock()
 		_ = d.setBusMaster(false)
 		_ = d.function.Reset()
 		d.end(cause)
+		d.failing.Unlock()
 		d.objects.stopAll(cause)
 	})
 }

@@ -131,6 +131,14 @@ func decodeHealth(buffer []byte) Health {
 	return h
 }
 
+// failIfUnhealthy looks for a fatal report without waiting for the next poll.
+func (d *Device) failIfUnhealthy() {
+	if h := d.readHealth(); h.Fatal() && !d.health.quiet.Load() {
+		d.health.latest.Store(&h)
+		d.fail(&HealthError{h})
+	}
+}
+
 // watchHealth polls until the card closes or fails.
 func (d *Device) watchHealth() {
 	ticker := time.NewTicker(healthInterval)

@@ -175,11 +175,14 @@ func (q *pair) change(ctx context.Context, steps func(context.Context) error) er
 	go func() {
 		q.control.Lock()
 		defer q.control.Unlock()
-		if q.closing {
+		switch {
+		case q.closing:
 			result <- hca.ErrClosed
-			return
+		case ctx.Err() != nil: // the caller has given up, and may have reset the queue pair since
+			result <- context.Cause(ctx)
+		default:
+			result <- steps(context.WithoutCancel(ctx))
 		}
-		result <- steps(context.WithoutCancel(ctx))
 	}()
 	select {
 	case err := <-result:

@@ -17,6 +17,7 @@ func (q *pair) reset(ctx context.Context) (abandoned []uint64, err error) {
 	}
 	q.queue.Fail(errResetting, true)
 	if err := q.change(ctx, q.halt); err != nil {
+		q.queue.Fail(err, false)
 		return nil, err
 	}
 	q.device.FlushEvents() // a late report of the old failure would fail the new connection
