@@ -8,8 +8,10 @@ import (
 	"testing"
 
 	"github.com/mlx5/mlx5/internal/porttest"
+	"github.com/mlx5/mlx5/pkg/emu"
 	"github.com/mlx5/mlx5/pkg/hca"
 	"github.com/mlx5/mlx5/pkg/port"
+	"github.com/mlx5/mlx5/pkg/qp"
 )
 
 func offering(memory []byte) Config {
@@ -84,5 +86,34 @@ func TestConnect(t *testing.T) {
 			}
 			check(t, server.Close())
 		})
+	}
+}
+
+func TestInfiniBand(t *testing.T) {
+	lan := emu.NewLAN()
+	from, _ := porttest.Open(t, emu.Config{Profile: "ib", LAN: lan}, port.Config{})
+	to, _ := porttest.Open(t, emu.Config{Profile: "ib", LAN: lan}, port.Config{})
+	l := listen(t, to, offering(make([]byte, 8192)))
+	at := l.Addr()
+	for _, dialler := range []*port.Port{from, to} {
+		for _, address := range []qp.Address{{IP: at.IP}, {LID: at.LID}, at.Address} {
+			accepted := start(func() (*Conn, error) { return l.Accept(t.Context()) })
+			client, err := offering(make([]byte, 8192)).DialAddr(t.Context(), dialler, Addr{address, at.Port})
+			check(t, err)
+			server, err := accepted()
+			check(t, err)
+			if server.RemoteAddr() != client.LocalAddr() {
+				t.Errorf("%#v is seen as %#v", client.LocalAddr(), server.RemoteAddr())
+			}
+			exercise(t, client)
+			exercise(t, server)
+			if !client.session.alive(porttest.Patience) || !server.session.alive(porttest.Patience) {
+				t.Error("the peer seems gone")
+			}
+			check(t, errors.Join(client.Close(), server.Close()))
+		}
+	}
+	if _, err := patient.Dial(t.Context(), from, "[fe80::dead]:1"); !is[*port.RouteError](err) {
+		t.Error(err)
 	}
 }

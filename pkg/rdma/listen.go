@@ -8,7 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/mlx5/mlx5/pkg/mad"
 	"github.com/mlx5/mlx5/pkg/port"
 )
 
@@ -88,18 +87,17 @@ func (l *Listener) enqueue(r *Request) {
 	s := r.session
 	l.waiting = append(l.waiting, r)
 	l.signal()
-	expiry := time.AfterFunc(acceptTimeout, func() {
+	r.expiry = time.AfterFunc(acceptTimeout, func() {
 		s.locked(func() {
 			if s.state == offered {
 				s.answer(s.refusal(context.DeadlineExceeded, TimedOut, nil))
 			}
 		})
 	})
-	r.dequeued = context.AfterFunc(s.life, func() {
-		expiry.Stop()
-		s.locked(func() { l.waiting = slices.DeleteFunc(l.waiting, func(w *Request) bool { return w == r }) })
-	})
-	r.expiry = expiry
+	s.withdraw = func() {
+		r.expiry.Stop()
+		l.waiting = slices.DeleteFunc(l.waiting, func(w *Request) bool { return w == r })
+	}
 }
 
 func (l *Listener) signal() {
@@ -127,11 +125,8 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 
 func (l *Listener) take() (r *Request) {
 	l.manager.locked(func() {
-		for r == nil && len(l.waiting) > 0 {
-			if l.waiting[0].session.state == offered {
-				r = l.waiting[0]
-			}
-			l.waiting[0], l.waiting = nil, l.waiting[1:]
+		if len(l.waiting) > 0 {
+			r, l.waiting[0], l.waiting = l.waiting[0], nil, l.waiting[1:]
 		}
 		if len(l.waiting) > 0 {
 			l.signal()
@@ -148,22 +143,17 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) { return l.accepto
 // Close refuses the requests that wait, and closes the connections that Accept has not yet returned.
 func (l *Listener) Close() error {
 	m := l.manager
-	var refusals []*mad.Message
 	m.locked(func() {
 		l.stop(net.ErrClosed)
 		if m.listeners[l.addr.Port] == l {
 			delete(m.listeners, l.addr.Port)
 		}
-		for _, r := range l.waiting {
-			if r.session.state == offered {
-				refusals = append(refusals, r.session.refusal(net.ErrClosed, NoListener, nil))
-			}
-		}
+		waiting := l.waiting
 		l.waiting = nil
+		for _, r := range waiting {
+			m.answer(r.session.refusal(net.ErrClosed, NoListener, nil))
+		}
 	})
-	for _, rej := range refusals {
-		m.answer(rej)
-	}
 	l.workers.Wait()
 	return nil
 }

@@ -9,11 +9,12 @@ import (
 	"github.com/mlx5/mlx5/pkg/mad"
 )
 
-// The protocol has no keep-alive, and the queue pair is its owner's to post to. So we
-// ask the peer's connection manager for its ClassPortInfo, and take any answer for a sign
-// of life. Linux answers that it does not support the attribute, and disconnects for a
-// process that dies. This package dies with its process, and may have been restarted since:
-// so the question carries the connection's ids, and we say if we do not know them.
+// The protocol has no keep-alive, and the queue pair is its owner's to post to. The end
+// that accepted repeats its REP, which a peer that has the connection must answer. The end
+// that dialled has no such message, so it asks the peer's connection manager for its
+// ClassPortInfo and takes any answer for a sign of life. Linux answers that it does not
+// support that, and disconnects for a process that dies. This package dies with its process,
+// and may have been restarted: so the question carries the ids, and we say if they are unknown.
 const (
 	probeMark     = "conn"
 	probeAttempts = 12
@@ -22,12 +23,10 @@ const (
 
 // watch ends the session if its peer is gone for as long as timeout.
 func (s *session) watch(timeout time.Duration) {
-	probe := &mad.Message{Addr: s.peer, Class: mad.ClassConnection, Method: mad.MethodGet, Attribute: attributeClassPortInfo}
-	probe.Data = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32([]byte(probeMark), s.localID), s.remoteID)
 	var timer *time.Timer
 	s.locked(func() {
 		timer = time.AfterFunc(timeout/2, func() {
-			alive := s.alive(probe, timeout/2)
+			alive := s.alive(timeout / 2)
 			s.locked(func() {
 				if !alive {
 					s.leave(ErrPeerLost)
@@ -41,7 +40,14 @@ func (s *session) watch(timeout time.Duration) {
 }
 
 // alive reports whether the peer shows within some time that it may still have the connection.
-func (s *session) alive(probe *mad.Message, within time.Duration) bool {
+func (s *session) alive(within time.Duration) bool {
+	if !s.dialled {
+		confirmed := make(chan struct{})
+		s.locked(func() { s.confirmed = confirmed })
+		return s.repeat(s.life, s.reply, confirmed, within) == nil
+	}
+	probe := &mad.Message{Addr: s.peer, Class: mad.ClassConnection, Method: mad.MethodGet, Attribute: attributeClassPortInfo}
+	probe.Data = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32([]byte(probeMark), s.localID), s.remoteID)
 	ctx, cancel := context.WithTimeout(s.life, within)
 	defer cancel()
 	pause := within / probeAttempts

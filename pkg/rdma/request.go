@@ -20,9 +20,8 @@ type Request struct {
 	local, remote Addr
 
 	// Guarded by the manager's mu.
-	claimed  bool
-	expiry   *time.Timer
-	dequeued func() bool
+	claimed bool
+	expiry  *time.Timer
 }
 
 // LocalAddr returns the address that the peer dialled.
@@ -41,7 +40,7 @@ func (r *Request) claim() error {
 	}
 	r.claimed = true
 	r.expiry.Stop()
-	r.dequeued()
+	r.session.withdraw = nil
 	return context.Cause(r.session.life)
 }
 

@@ -44,6 +44,7 @@ type session struct {
 	peer    mad.Addr
 	tid     mad.TID
 	localID uint32
+	dialled bool
 	life    context.Context // its cause says why the connection ended
 	end     context.CancelCauseFunc
 
@@ -52,16 +53,18 @@ type session struct {
 	remoteGUID          uint64
 	localQPN, remoteQPN uint32
 	reply               *message // the REP, received or sent
+	withdraw            func()   // takes a request that nobody has answered off its listener
 
 	answered  chan struct{}      // closed by the peer's REP, or its RTU
 	delayed   chan time.Duration // from the peer's first MRA
+	confirmed chan struct{}      // closed by the RTU that answers a probe
 	heardMRA  bool
 	forgotten chan struct{} // closed in the state gone
 }
 
 // newSession is called with mu held. Ids are random, so that a peer cannot take them for those of our last run.
 func (m *manager) newSession(peer mad.Addr, first state) *session {
-	s := &session{manager: m, peer: peer, state: first, answered: make(chan struct{}), delayed: make(chan time.Duration, 1), forgotten: make(chan struct{})}
+	s := &session{manager: m, peer: peer, state: first, dialled: first == requesting, answered: make(chan struct{}), delayed: make(chan time.Duration, 1), forgotten: make(chan struct{})}
 	for s.localID == 0 || m.sessions[s.localID] != nil {
 		s.localID = random()
 	}
@@ -96,15 +99,19 @@ func (s *session) handle(in *message) *message {
 	case kindREP:
 		return s.handleReply(in)
 	case kindRTU:
-		s.confirm()
+		if s.confirm(); s.confirmed != nil {
+			close(s.confirmed)
+			s.confirmed = nil
+		}
 	case kindMRA:
 		if !s.heardMRA && (s.state == requesting && in.about == aboutREQ || s.state == replied && in.about == aboutREP) {
 			s.heardMRA = true
 			s.delayed <- min(timeUnit<<in.serviceTimeout, acceptTimeout)
 		}
 	case kindREJ:
-		// Once a REQ has been accepted, a refusal of another copy of it means nothing.
-		if in.about != aboutREQ || s.state == requesting || in.reason == TimedOut {
+		if s.state == established && in.reason == UnknownID {
+			s.forget(ErrPeerLost, nil)
+		} else if in.about != aboutREQ || s.state == requesting || in.reason == TimedOut { // not a copy of a REQ that was accepted
 			s.forget(&RejectedError{in.reason, in.data}, nil)
 		}
 	case kindDREQ:
@@ -155,6 +162,9 @@ func (s *session) forget(cause error, rej *message) {
 		return
 	}
 	s.end(cause)
+	if s.withdraw != nil {
+		s.withdraw()
+	}
 	delete(s.sessions, s.localID)
 	if s.byID[s.idKey()] == s {
 		delete(s.byID, s.idKey())
@@ -228,7 +238,7 @@ func (s *session) repeat(ctx context.Context, out *message, done <-chan struct{}
 		case <-done:
 			return nil
 		case <-again.C:
-			err = s.agent.Send(ctx, datagram)
+			s.send(datagram)
 			again.Reset(pause)
 			pause = min(2*pause, longestPause)
 		case more := <-s.delayed:
