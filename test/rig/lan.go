@@ -62,6 +62,7 @@ type Link struct {
 	capture      *pcapgo.Writer
 	random       *rand.Rand
 	loss         float64
+	among        func(frame []byte) bool
 	frames, lost int
 }
 
@@ -115,7 +116,7 @@ func (l *Link) record(frame []byte) (delivered bool) {
 	// A short capture shows in whatever reads it.
 	_ = l.capture.WritePacket(gopacket.CaptureInfo{Timestamp: time.Now(), CaptureLength: len(frame), Length: len(frame)}, frame)
 	l.frames++
-	if l.random.Float64() < l.loss {
+	if (l.among == nil || l.among(frame)) && l.random.Float64() < l.loss {
 		l.lost++
 		return false
 	}
@@ -144,10 +145,13 @@ func send(end *net.UnixConn, member string, frame []byte) {
 }
 
 // SetLoss sets the share of frames that are lost in each direction, such as 0.01.
-func (l *Link) SetLoss(share float64) {
+func (l *Link) SetLoss(share float64) { l.SetLossAmong(share, nil) }
+
+// SetLossAmong is SetLoss for the frames that among picks. The others all arrive.
+func (l *Link) SetLossAmong(share float64, among func(frame []byte) bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.loss = share
+	l.loss, l.among = share, among
 }
 
 // Frames counts the frames so far, in both directions.
