@@ -58,9 +58,12 @@ func mapAnonymous(size int) ([]byte, error) {
 	}
 	skip := int(RoundUp(Address(wide), HugeSize) - Address(wide))
 	b := wide[skip : skip+size : skip+size]
-	_ = unix.Madvise(b, unix.MADV_HUGEPAGE) // refused by kernels built without them
+	preferHuge(b)
 	return b, errors.Join(Unmap(wide[:skip]), Unmap(wide[skip+size:]))
 }
+
+// preferHuge asks for transparent huge pages, which kernels built without them refuse.
+func preferHuge(b []byte) { _ = unix.Madvise(b, unix.MADV_HUGEPAGE) }
 
 // MapFile maps part of a file or device, shared.
 func MapFile(fd int, offset int64, size int) ([]byte, error) {

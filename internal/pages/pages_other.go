@@ -15,3 +15,5 @@ func Retire([]byte) error { return errors.ErrUnsupported }
 
 // Unmap is unsupported here.
 func Unmap([]byte) error { return errors.ErrUnsupported }
+
+func preferHuge([]byte) {}

@@ -6,6 +6,7 @@ package prm
 const (
 	CQEL2Ok                                          = 0x1        // CQE_L2_OK
 	CQEL3Ok                                          = 0x2        // CQE_L3_OK
+	CQEL4HdrTypeNone                                 = 0x0        // CQE_L4_HDR_TYPE_NONE
 	CQEL4HdrTypeTCPAckAndData                        = 0x4        // CQE_L4_HDR_TYPE_TCP_ACK_AND_DATA
 	CQEL4HdrTypeTCPAckNoData                         = 0x3        // CQE_L4_HDR_TYPE_TCP_ACK_NO_DATA
 	CQEL4HdrTypeTCPNoAck                             = 0x1        // CQE_L4_HDR_TYPE_TCP_NO_ACK
@@ -27,6 +28,8 @@ const (
 	CapEthernetOffloads                              = 0x1        // MLX5_CAP_ETHERNET_OFFLOADS
 	CapFlowTable                                     = 0x7        // MLX5_CAP_FLOW_TABLE
 	CapGeneral                                       = 0x0        // MLX5_CAP_GENERAL
+	CapInlineModeNotRequired                         = 0x2        // MLX5_CAP_INLINE_MODE_NOT_REQUIRED
+	CapInlineModeVportContext                        = 0x1        // MLX5_CAP_INLINE_MODE_VPORT_CONTEXT
 	CapPortTypeIB                                    = 0x0        // MLX5_CAP_PORT_TYPE_IB
 	CapRoCE                                          = 0x4        // MLX5_CAP_ROCE
 	CmdOp2errQP                                      = 0x507      // MLX5_CMD_OP_2ERR_QP
@@ -178,6 +181,10 @@ const (
 	FlowContextActionAllow                           = 0x1        // MLX5_FLOW_CONTEXT_ACTION_ALLOW
 	FlowContextActionDrop                            = 0x2        // MLX5_FLOW_CONTEXT_ACTION_DROP
 	FlowContextActionFwdDest                         = 0x4        // MLX5_FLOW_CONTEXT_ACTION_FWD_DEST
+	HashFieldSelDstIP                                = 0x2        // MLX5_HASH_FIELD_SEL_DST_IP
+	HashFieldSelL4Dport                              = 0x8        // MLX5_HASH_FIELD_SEL_L4_DPORT
+	HashFieldSelL4Sport                              = 0x4        // MLX5_HASH_FIELD_SEL_L4_SPORT
+	HashFieldSelSrcIP                                = 0x1        // MLX5_HASH_FIELD_SEL_SRC_IP
 	Ieee8023CountersGroup                            = 0x0        // MLX5_IEEE_802_3_COUNTERS_GROUP
 	IfcFlowDestinationTypeFlowTable                  = 0x1        // MLX5_IFC_FLOW_DESTINATION_TYPE_FLOW_TABLE
 	IfcFlowDestinationTypeTIR                        = 0x2        // MLX5_IFC_FLOW_DESTINATION_TYPE_TIR
@@ -197,9 +204,11 @@ const (
 	InitialSegNICInterfaceDisabled                   = 0x1        // MLX5_INITIAL_SEG_NIC_INTERFACE_DISABLED
 	InitialSegNICInterfaceSwReset                    = 0x7        // MLX5_INITIAL_SEG_NIC_INTERFACE_SW_RESET
 	InlineModeL2                                     = 0x1        // MLX5_INLINE_MODE_L2
+	InlineModeNone                                   = 0x0        // MLX5_INLINE_MODE_NONE
 	ManagePagesInOpModAllocationFail                 = 0x0        // MLX5_MANAGE_PAGES_IN_OP_MOD_ALLOCATION_FAIL
 	ManagePagesInOpModAllocationSuccess              = 0x1        // MLX5_MANAGE_PAGES_IN_OP_MOD_ALLOCATION_SUCCESS
 	ManagePagesInOpModHCAReturnPages                 = 0x2        // MLX5_MANAGE_PAGES_IN_OP_MOD_HCA_RETURN_PAGES
+	MatchOuterHeaders                                = 0x1        // MLX5_MATCH_OUTER_HEADERS
 	MkcAccessModeMTT                                 = 0x1        // MLX5_MKC_ACCESS_MODE_MTT
 	MkcAccessModePa                                  = 0x0        // MLX5_MKC_ACCESS_MODE_PA
 	MkeyMaskA                                        = 0x200000   // MLX5_MKEY_MASK_A
@@ -306,11 +315,16 @@ const (
 	RxHashFnNone                                     = 0x0        // MLX5_RX_HASH_FN_NONE
 	RxHashFnToeplitz                                 = 0x2        // MLX5_RX_HASH_FN_TOEPLITZ
 	SndDbr                                           = 0x1        // MLX5_SND_DBR
+	SQCStateRdy                                      = 0x1        // MLX5_SQC_STATE_RDY
+	SQCStateRst                                      = 0x0        // MLX5_SQC_STATE_RST
 	SRQRQ                                            = 0x1        // MLX5_SRQ_RQ
 	TeardownHCAInProfileGracefulClose                = 0x0        // MLX5_TEARDOWN_HCA_IN_PROFILE_GRACEFUL_CLOSE
 	TeardownHCAInProfilePrepareFastTeardown          = 0x2        // MLX5_TEARDOWN_HCA_IN_PROFILE_PREPARE_FAST_TEARDOWN
 	TimestampFormatCapFreeRunning                    = 0x0        // MLX5_TIMESTAMP_FORMAT_CAP_FREE_RUNNING
+	TimestampFormatCapRealTime                       = 0x1        // MLX5_TIMESTAMP_FORMAT_CAP_REAL_TIME
 	TimestampFormatDefault                           = 0x1        // MLX5_TIMESTAMP_FORMAT_DEFAULT
+	TimestampFormatFreeRunning                       = 0x0        // MLX5_TIMESTAMP_FORMAT_FREE_RUNNING
+	TimestampFormatRealTime                          = 0x2        // MLX5_TIMESTAMP_FORMAT_REAL_TIME
 	TIRCDispTypeDirect                               = 0x0        // MLX5_TIRC_DISP_TYPE_DIRECT
 	TIRCDispTypeIndirect                             = 0x1        // MLX5_TIRC_DISP_TYPE_INDIRECT
 	TIRCSelfLbBlockBlockMulticast                    = 0x2        // MLX5_TIRC_SELF_LB_BLOCK_BLOCK_MULTICAST
@@ -567,6 +581,7 @@ var CmdHCACap = struct {
 	LogMaxCurrentMcList          Field
 	LogMaxCurrentUCList          Field
 	SQTsFormat                   Field
+	RQTsFormat                   Field
 	LogMaxL2Table                Field
 	LogUARPageSz                 Field
 	DeviceFrequencyMhz           Field
@@ -668,6 +683,7 @@ var CmdHCACap = struct {
 	LogMaxCurrentMcList:          Field{"log_max_current_mc_list", 0x3f3, 5, 0},
 	LogMaxCurrentUCList:          Field{"log_max_current_uc_list", 0x3fb, 5, 0},
 	SQTsFormat:                   Field{"sq_ts_format", 0x440, 2, 0},
+	RQTsFormat:                   Field{"rq_ts_format", 0x442, 2, 0},
 	LogMaxL2Table:                Field{"log_max_l2_table", 0x483, 5, 0},
 	LogUARPageSz:                 Field{"log_uar_page_sz", 0x490, 16, 0},
 	DeviceFrequencyMhz:           Field{"device_frequency_mhz", 0x4c0, 32, 0},
@@ -1199,9 +1215,11 @@ var DestroyEQOut = struct {
 // DestroyFlowGroupIn is mlx5_ifc_destroy_flow_group_in_bits.
 var DestroyFlowGroupIn = struct {
 	Layout
+	TableID Field
 	GroupID Field
 }{
 	Layout:  Layout{"destroy_flow_group_in", 64, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 15}, {Offset: 0x60, Width: 32}, {Offset: 0x88, Width: 24}, {Offset: 0xa0, Width: 8}, {Offset: 0xe0, Width: 288}}},
+	TableID: Field{"table_id", 0xa8, 24, 0},
 	GroupID: Field{"group_id", 0xc0, 32, 0},
 }
 
@@ -1582,9 +1600,11 @@ var FlowTableFieldsSupported = struct {
 // FlowTableNICCap is mlx5_ifc_flow_table_nic_cap_bits.
 var FlowTableNICCap = struct {
 	Layout
+	NICRxMultiPathTirs            Field
 	FlowTablePropertiesNICReceive Field
 }{
 	Layout:                        Layout{"flow_table_nic_cap", 4096, nil},
+	NICRxMultiPathTirs:            Field{"nic_rx_multi_path_tirs", 0x0, 1, 0},
 	FlowTablePropertiesNICReceive: Field{"flow_table_properties_nic_receive", 0x200, 512, 0},
 }
 
@@ -1619,6 +1639,15 @@ var FlowTablePropLayout = struct {
 	FtFieldSupport:          Field{"ft_field_support", 0x100, 128, 0},
 }
 
+// FteMatchParam is mlx5_ifc_fte_match_param_bits.
+var FteMatchParam = struct {
+	Layout
+	OuterHeaders Field
+}{
+	Layout:       Layout{"fte_match_param", 512, nil},
+	OuterHeaders: Field{"outer_headers", 0x0, 512, 0},
+}
+
 // FteMatchSetLyr24 is mlx5_ifc_fte_match_set_lyr_2_4_bits.
 var FteMatchSetLyr24 = struct {
 	Layout
@@ -1637,6 +1666,7 @@ var FteMatchSetLyr24 = struct {
 	TCPDport       Field
 	TtlHoplimit    Field
 	UDPSport       Field
+	UDPDport       Field
 	SrcIpv4SrcIpv6 Field
 	DstIpv4DstIpv6 Field
 }{
@@ -1656,6 +1686,7 @@ var FteMatchSetLyr24 = struct {
 	TCPDport:       Field{"tcp_dport", 0xb0, 16, 0},
 	TtlHoplimit:    Field{"ttl_hoplimit", 0xd8, 8, 0},
 	UDPSport:       Field{"udp_sport", 0xe0, 16, 0},
+	UDPDport:       Field{"udp_dport", 0xf0, 16, 0},
 	SrcIpv4SrcIpv6: Field{"src_ipv4_src_ipv6", 0x100, 128, 0},
 	DstIpv4DstIpv6: Field{"dst_ipv4_dst_ipv6", 0x180, 128, 0},
 }
@@ -2888,6 +2919,15 @@ var RoCECap = struct {
 	RoCEAddressTableSize:   Field{"roce_address_table_size", 0xf0, 16, 0},
 }
 
+// RQNum is mlx5_ifc_rq_num_bits.
+var RQNum = struct {
+	Layout
+	RQNum Field
+}{
+	Layout: Layout{"rq_num", 4, nil},
+	RQNum:  Field{"rq_num", 0x8, 24, 0},
+}
+
 // RQC is mlx5_ifc_rqc_bits.
 var RQC = struct {
 	Layout
@@ -3099,6 +3139,7 @@ var SQC = struct {
 	Layout
 	FlushInErrorEn       Field
 	AllowMultiPktSendWQE Field
+	MinWQEInlineMode     Field
 	State                Field
 	RegUMR               Field
 	TsFormat             Field
@@ -3111,6 +3152,7 @@ var SQC = struct {
 	Layout:               Layout{"sqc", 240, nil},
 	FlushInErrorEn:       Field{"flush_in_error_en", 0x3, 1, 0},
 	AllowMultiPktSendWQE: Field{"allow_multi_pkt_send_wqe", 0x4, 1, 0},
+	MinWQEInlineMode:     Field{"min_wqe_inline_mode", 0x5, 3, 0},
 	State:                Field{"state", 0x8, 4, 0},
 	RegUMR:               Field{"reg_umr", 0xc, 1, 0},
 	TsFormat:             Field{"ts_format", 0x1a, 2, 0},

@@ -40,6 +40,8 @@ type Config struct {
 	// EntrySize is 64, the default, or 128. A received message of up to half of
 	// it travels inside its completion, which spares the bus a transaction.
 	EntrySize int
+
+	compression Compression // only [Frames] can read the result
 }
 
 // Queue is a completion queue.
@@ -90,7 +92,9 @@ func New(ctx context.Context, device *hca.Device, config Config) (*Queue, error)
 		Buffers: []int{entries * entrySize, hca.RecordSize},
 		Prepare: func(buffers []*hca.Buffer) ([]byte, error) {
 			c.reader.init(buffers[0], buffers[1], entrySize, stride)
-			return c.createCommand(), nil
+			in := c.createCommand()
+			config.compression.describe(prm.CreateCQIn.CQContext.Bytes(in))
+			return in, nil
 		},
 		Start: func(_ context.Context, o *hca.Object) error {
 			c.number = o.Number()

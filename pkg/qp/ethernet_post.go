@@ -1,0 +1,162 @@
+package qp
+
+import (
+	"encoding/binary"
+	"errors"
+
+	"github.com/mlx5/mlx5/internal/be"
+	"github.com/mlx5/mlx5/internal/inflight"
+	"github.com/mlx5/mlx5/internal/prm"
+	"github.com/mlx5/mlx5/pkg/hca"
+)
+
+// MaxInlineFrame is the longest frame that can travel inside its request: sixteen segments, as in Linux's XDP path.
+const MaxInlineFrame = 16*inflight.SegmentSize - 4
+
+// ErrOutsideRegion refuses a frame that was to be sent from where it lies.
+var ErrOutsideRegion = errors.New("the frame does not lie inside the region")
+
+const (
+	opMultiPacket = operation(prm.OpcodeEnhancedMpsw)
+	opNothing     = operation(prm.OpcodeNop)
+
+	segmentsPerBlock = inflight.BlockSize / inflight.SegmentSize
+	// maxPackedBlocks is the most whole blocks that a control segment can count.
+	maxPackedBlocks = inflight.MaxSegments / segmentsPerBlock
+	// leadSegments are the control and Ethernet segments, with which every request starts.
+	leadSegments = 2
+	// headerOffset is where inline headers start in struct mlx5_wqe_eth_seg of Linux's
+	// include/linux/mlx5/qp.h. The two bytes before count them.
+	headerOffset = 14
+)
+
+func offloadWord(checksums bool) uint64 {
+	if !checksums {
+		return 0
+	}
+	return be.Pair(0, be.Byte(0, prm.EthWQEL3Csum|prm.EthWQEL4Csum))
+}
+
+// Send posts frames in order until one is refused, and rings the doorbell. Frames of up to
+// inline bytes, at most [MaxInlineFrame], are copied into the ring. The others must lie
+// in region, and are the card's until Poll has counted them.
+func (q *EthSend) Send(region *hca.Region, frames [][]byte, inline int) (n int, err error) {
+	var from frameSource
+	if tag := from.init(region); !q.queue.gate.admits(tag) {
+		if q.queue.gate.isShut() {
+			return 0, q.queue.refusal()
+		}
+		return 0, region.Span(0, 1).Check(q.queue.tag)
+	}
+	sends := &q.queue.sends
+	inline = max(min(inline, MaxInlineFrame, q.maxFrame), MinFrame-1)
+	from.least, from.spread = uint(inline+1), uint(q.maxFrame-inline)
+	var last uint32
+	for n < len(frames) && err == nil {
+		if sends.Fills(0) {
+			err = ErrFull
+			break
+		}
+		next := sends.Next()
+		var taken int
+		if q.multiPacket {
+			taken = q.postPacked(&from, frames[n:])
+		} else {
+			taken = q.postSingle(&from, frames[n])
+		}
+		if n += taken; sends.Next() != next {
+			last = next
+		} else {
+			err = q.refuse(frames[n])
+		}
+	}
+	if sends.Doorbell.Last != 0 {
+		sends.Block(last)[1] |= be.Pair(be.Byte(3, uint8(Signalled)), 0)
+		q.queue.Ring()
+	}
+	return n, err
+}
+
+func (q *EthSend) refuse(frame []byte) error {
+	switch {
+	case len(frame) < MinFrame || len(frame) > q.maxFrame:
+		return &FrameError{len(frame), q.maxFrame}
+	case q.queue.gate.isShut():
+		return q.queue.refusal()
+	}
+	return ErrOutsideRegion
+}
+
+// postPacked writes one request with as many frames as fit before the ring's end, each
+// a data segment or inline (Linux, mlx5e_xdp_mpwqe_add_dseg). It returns how many.
+func (q *EthSend) postPacked(from *frameSource, frames [][]byte) (n int) {
+	room := q.queue.sends.Contiguous(q.queue.sends.Next(), maxPackedBlocks)
+	used, op := leadSegments, opMultiPacket
+	for n < len(frames) {
+		named := from.name(room[used:], frames[n:])
+		if n, used = n+named, used+named; n == len(frames) || !from.inlines(frames[n]) {
+			break
+		}
+		copied, segments := from.inline(room[used:], frames[n:])
+		if n, used = n+copied, used+segments; copied == 0 {
+			break
+		}
+	}
+	if n == 0 {
+		if !from.inlines(frames[0]) {
+			return 0
+		}
+		op, used = opNothing, 1 // a step towards the ring's start, where the frame will fit
+	}
+	q.posted += uint64(n)
+	room[1] = inflight.Segment{q.offloads}
+	q.queue.begin(q.posted, op, uint32(used), 0, 0)
+	return n
+}
+
+// postSingle writes a request for one frame, and returns 1 unless it is refused.
+func (q *EthSend) postSingle(from *frameSource, frame []byte) int {
+	data, ok := from.segment(frame, q.header)
+	switch {
+	case ok && q.header == 0:
+		q.posted++
+		block := q.queue.begin(q.posted, opSend, 3, 0, 0)
+		block[2], block[3], block[4], block[5] = q.offloads, 0, data[0], data[1]
+	case ok && q.header == linkHeader:
+		q.posted++
+		block := q.queue.begin(q.posted, opSend, 4, 0, 0)
+		block[2], block[3] = q.offloads, be.Pair(0, be.Byte(1, linkHeader)|be.Byte(2, frame[0])|be.Byte(3, frame[1]))
+		block[4], block[5] = binary.NativeEndian.Uint64(frame[2:]), binary.NativeEndian.Uint64(frame[10:])
+		block[6], block[7] = data[0], data[1]
+	case ok:
+		rest := from.region.Span(int(from.offset(frame))+q.header, len(frame)-q.header)
+		return q.postParts(frame[:q.header], []hca.Span{rest}, 0)
+	case len(frame) >= MinFrame && len(frame) <= q.header, from.inlines(frame):
+		return q.postParts(frame, nil, 0)
+	default:
+		return 0
+	}
+	return 1
+}
+
+// postParts is postSingle for a frame made of head, which is copied, and then spans.
+// With spans, head is just the header that the card needs.
+func (q *EthSend) postParts(head []byte, spans []hca.Span, flags Flags) int {
+	const most = 6 // segments, for the longest header
+	var (
+		raw      [most * inflight.SegmentSize]byte
+		segments [most]inflight.Segment
+	)
+	header := copy(raw[headerOffset:][:q.header], head)
+	binary.NativeEndian.PutUint64(raw[:], q.offloads)
+	binary.BigEndian.PutUint16(raw[headerOffset-2:], uint16(header))
+	used := segments[:(headerOffset+header+inflight.SegmentSize-1)/inflight.SegmentSize]
+	for i := range used {
+		used[i] = inflight.Segment{binary.NativeEndian.Uint64(raw[16*i:]), binary.NativeEndian.Uint64(raw[16*i+8:])}
+	}
+	if q.queue.post(&request{id: q.posted + 1, op: opSend, flags: flags, header: used, spans: spans, inline: head[header:], maxLength: q.maxFrame}) != nil {
+		return 0
+	}
+	q.posted++
+	return 1
+}
