@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strconv"
+	"time"
 
 	"github.com/mlx5/mlx5/pkg/hca"
 	"github.com/mlx5/mlx5/pkg/qp"
@@ -29,7 +30,10 @@ type Config struct {
 	// DSCP (dscp) and Priority (priority) are the traffic class of connections that name none.
 	DSCP, Priority uint8
 
-	// Neighbours gives the MAC addresses of hosts on the link, such as the gateway.
+	// ProbeTime (probe) is how long the port listens for another owner of Addr before it takes
+	// it. The default is [DefaultProbeTime]. If negative, or "probe=0", it does not ask.
+	ProbeTime time.Duration
+	// Neighbours gives the MAC addresses of hosts on the link that are not to be asked for theirs.
 	Neighbours map[netip.Addr]hca.MAC
 
 	// Card holds the options of the card itself.
@@ -58,6 +62,12 @@ func (c *Config) take(name vfio.Name) error {
 		case "gateway":
 			if c.Gateway, err = netip.ParseAddr(text); err != nil {
 				err = fmt.Errorf("%q is not an IP address", text)
+			}
+		case "probe":
+			if c.ProbeTime, err = time.ParseDuration(text); err != nil || c.ProbeTime < 0 {
+				err = fmt.Errorf("%q is not a time such as 500ms", text)
+			} else if c.ProbeTime == 0 {
+				c.ProbeTime = -1
 			}
 		case "mac":
 			err = c.MAC.UnmarshalText([]byte(text))

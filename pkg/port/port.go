@@ -31,7 +31,8 @@ type Port struct {
 	close func() error
 }
 
-// Open opens a device by name. It does not wait for the link, which connecting does.
+// Open opens a device by name. Connecting waits for the link. Open does so only briefly, and
+// only with an addr, which it refuses with a [*ConflictError] if another host has it.
 func Open(ctx context.Context, name string) (*Port, error) { return Config{}.Open(ctx, name) }
 
 // Open opens a device by name. Settings in the name replace those in c.
@@ -78,7 +79,10 @@ func (p *Port) start(ctx context.Context) (err error) {
 	return p.startEthernet(ctx)
 }
 
-func (p *Port) shutDown() error { return errors.Join(p.management.close(), p.device.Close()) }
+func (p *Port) shutDown() error {
+	defer p.workers.Wait()
+	return errors.Join(p.management.close(), p.device.Close())
+}
 
 // Close closes everything made on the port, and releases the card. Owners' polling
 // flushes what was in flight. It is safe twice, and from any goroutine.

@@ -5,8 +5,10 @@ import (
 	"fmt"
 	"math/bits"
 	"net/netip"
+	"sync"
 	"sync/atomic"
 
+	"github.com/mlx5/mlx5/pkg/eth"
 	"github.com/mlx5/mlx5/pkg/hca"
 	"github.com/mlx5/mlx5/pkg/qp"
 )
@@ -25,9 +27,13 @@ type ethernet struct {
 	payload            int          // the most in one RoCE packet
 	linkLocal, primary *hca.Address // the same, if no other is set; nil without RoCE
 	linkSeen           atomic.Bool
+
+	raw     *eth.Interface // nil if the function has none
+	host    *host
+	workers sync.WaitGroup // the host's, which end with the card
 }
 
-func (p *Port) startEthernet(ctx context.Context) (err error) {
+func (p *Port) startEthernet(ctx context.Context) error {
 	c := &p.config
 	if c.MAC != (hca.MAC{}) {
 		if err := p.device.SetMAC(ctx, c.MAC); err != nil {
@@ -41,9 +47,16 @@ func (p *Port) startEthernet(ctx context.Context) (err error) {
 	}
 	c.MAC, c.MTU = p.device.MAC(), p.device.MTU()
 	p.mac, p.payload = c.MAC, min(1<<(bits.Len(uint(c.MTU-roceOverhead))-1), maxPayload)
-	if !p.device.Capabilities().RoCE {
-		return nil
+	if p.device.Capabilities().RoCE {
+		if err := p.addAddresses(ctx); err != nil {
+			return err
+		}
 	}
+	return p.startHost(ctx)
+}
+
+func (p *Port) addAddresses(ctx context.Context) (err error) {
+	c := &p.config
 	if p.linkLocal, err = p.device.AddAddress(ctx, LinkLocal(p.mac), c.VLAN); err != nil {
 		return err
 	}
@@ -74,7 +87,12 @@ func (p *Port) Local() (address qp.Address, mtu int) {
 type RouteError struct {
 	From, To qp.Address
 	Problem  string
+	// Err is the cause, if the settings are not: [ErrNoAnswer], [hca.ErrLinkDown] or a [*ConflictError], for instance.
+	Err error
 }
+
+// Unwrap returns Err.
+func (e *RouteError) Unwrap() error { return e.Err }
 
 func (e *RouteError) Error() string {
 	return fmt.Sprintf("no route from %v to %v: %s", e.From, e.To, e.Problem)
@@ -91,7 +109,11 @@ func (p *Port) Route(ctx context.Context, peer qp.Address) (qp.Path, error) {
 	peer.IP = peer.IP.Unmap().WithZone("")
 	refuse := func(problem string) (qp.Path, error) {
 		local, _ := p.Local()
-		return qp.Path{}, &RouteError{local, peer, problem}
+		return qp.Path{}, &RouteError{From: local, To: peer, Problem: problem}
+	}
+	fail := func(cause error) (qp.Path, error) {
+		local, _ := p.Local()
+		return qp.Path{}, &RouteError{local, peer, cause.Error(), cause}
 	}
 	source, nextHop := p.primary, peer.IP
 	switch {
@@ -111,17 +133,29 @@ func (p *Port) Route(ctx context.Context, peer qp.Address) (qp.Path, error) {
 		return refuse("the peer is outside the port's subnet, and there is no gateway")
 	}
 
-	if !p.linkSeen.Load() && peer.IP != source.IP { // a card can talk to itself without a cable
-		if err := p.device.WaitLink(ctx); err != nil {
-			return qp.Path{}, err
+	if peer.IP != source.IP { // a card can talk to itself without a cable
+		if err := p.awaitNetwork(ctx); err != nil {
+			return fail(err)
 		}
-		p.linkSeen.Store(true)
 	}
 	if !peer.MAC.Unicast() {
 		var err error
-		if peer.MAC, err = p.resolve(ctx, nextHop); err != nil {
-			return refuse(err.Error())
+		if peer.MAC, err = p.host.resolve(ctx, source.IP, nextHop); err != nil {
+			return fail(err)
 		}
 	}
 	return qp.Path{To: peer, SourceIndex: source.Index, MTU: p.payload, HopLimit: hopLimit, Class: p.config.class()}, nil
+}
+
+// awaitNetwork returns once the port has a link, and the right to its address.
+func (p *Port) awaitNetwork(ctx context.Context) error {
+	if p.linkSeen.Load() {
+		return nil
+	}
+	if err := p.device.WaitLink(ctx); err != nil {
+		return err
+	}
+	err := p.host.claim.await(ctx)
+	p.linkSeen.Store(err == nil)
+	return err
 }
