@@ -99,6 +99,7 @@ func TestRefusedPostsLeaveTheQueueUsable(t *testing.T) {
 
 func TestBadConfigsLeakNothing(t *testing.T) {
 	p, _ := pt.Open(t, emu.Config{}, port.Config{})
+	own := p.Device().Usage().Objects["completion queue"]
 	small, err := p.NewCQ(t.Context(), cq.Config{Capacity: 100})
 	pt.Check(t, err)
 	for _, config := range []qp.Config{
@@ -113,7 +114,7 @@ func TestBadConfigsLeakNothing(t *testing.T) {
 	if room, ok := errors.AsType[*cq.RoomError](err); !ok || room.Wanted != qp.DefaultSendDepth+qp.DefaultRecvDepth {
 		t.Errorf("a queue pair too large for its completion queue: %v", err)
 	}
-	if held := p.Device().Usage().Objects; held["queue pair"] != 0 || held["completion queue"] != 1 {
+	if held := p.Device().Usage().Objects; held["queue pair"] != 0 || held["completion queue"] != own+1 {
 		t.Errorf("left behind: %v", held)
 	}
 	pt.Pair(t, p, qp.Config{CQ: small, SendDepth: 25, RecvDepth: 25}) // the room is all there
@@ -494,6 +495,7 @@ func TestOneDoorbellPerBatchAndNoAllocation(t *testing.T) {
 
 func TestCancelledCallsLeakNothing(t *testing.T) {
 	p, _ := pt.Open(t, emu.Config{CommandLatency: time.Millisecond}, port.Config{})
+	own := p.Device().Usage().Objects["completion queue"]
 	peer := pt.RC(t, p, qp.Config{})
 	for wait := time.Duration(0); wait < 10*time.Millisecond; wait += 500 * time.Microsecond {
 		ctx, cancel := context.WithTimeout(t.Context(), wait)
@@ -507,7 +509,7 @@ func TestCancelledCallsLeakNothing(t *testing.T) {
 	}
 	for deadline := time.Now().Add(pt.Patience); ; time.Sleep(time.Millisecond) {
 		held := p.Device().Usage().Objects
-		if held["queue pair"] == 1 && held["completion queue"] == 1 {
+		if held["queue pair"] == 1 && held["completion queue"] == own+1 {
 			break
 		} else if time.Now().After(deadline) {
 			t.Fatalf("left behind: %v", held)
