@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
-	"testing"
 	"time"
 )
 
@@ -53,6 +52,25 @@ func (c *contestant) run(ops int, meter func() float64) (float64, error) {
 		return 0, fmt.Errorf("%s: the completions sum to %d, not %d", c.name, got, want)
 	}
 	return cost, nil
+}
+
+// allocations counts those of one operation, without prepare's. Like testing.AllocsPerRun, it rounds down for a lap.
+func (c *contestant) allocations(ops int) (float64, error) {
+	const laps = 20
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	var stats runtime.MemStats
+	total := 0
+	for range laps {
+		count, err := c.run(ops, func() float64 {
+			runtime.ReadMemStats(&stats)
+			return float64(stats.Mallocs)
+		})
+		if err != nil {
+			return 0, err
+		}
+		total += int(count)
+	}
+	return float64(total/laps) / float64(ops), nil
 }
 
 var began = time.Now()
@@ -106,7 +124,7 @@ func (r *row) measure(duration time.Duration) (measured result, err error) {
 			}
 		}
 		if c.role == ours {
-			measured.Allocs = testing.AllocsPerRun(5, func() { _, err = c.run(r.ops, nanoseconds) }) / float64(r.ops)
+			measured.Allocs, err = c.allocations(r.ops)
 		}
 	}
 	if err == nil && r.close != nil {
