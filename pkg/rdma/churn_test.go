@@ -5,6 +5,7 @@ import (
 	"net"
 	"reflect"
 	"runtime"
+	"strings"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -74,4 +75,42 @@ func TestManyConnectionsLeaveNothing(t *testing.T) {
 	runtime.GC()
 	runtime.ReadMemStats(&memory)
 	t.Logf("%d MiB of heap", memory.HeapAlloc>>20)
+}
+
+// streamAllocations counts those made so far under a Stream's methods, and so leaves out the emulator's.
+func streamAllocations() (count int64) {
+	runtime.GC() // the profile lags two collections behind
+	runtime.GC()
+	n, _ := runtime.MemProfile(nil, true)
+	records := make([]runtime.MemProfileRecord, n+1000)
+	n, _ = runtime.MemProfile(records, true)
+	for _, record := range records[:n] {
+		for frames, more := runtime.CallersFrames(record.Stack()), true; more; {
+			var frame runtime.Frame
+			if frame, more = frames.Next(); strings.Contains(frame.Function, "rdma.(*Stream)") {
+				count += record.AllocObjects
+				break
+			}
+		}
+	}
+	return count
+}
+
+func TestStreamAllocatesNothing(t *testing.T) {
+	const rounds = 200
+	_, client, server := streams(t, buffered(MinBuffer))
+	defer func(rate int) { runtime.MemProfileRate = rate }(runtime.MemProfileRate)
+	runtime.MemProfileRate = 1
+	before, message := streamAllocations(), make([]byte, 1500)
+	for i := range 2 * rounds {
+		piece := message[:[]int{64, 1500}[i%2]]
+		_, err := client.Write(piece)
+		check(t, err)
+		_, err = io.ReadFull(server, piece)
+		check(t, err)
+	}
+	// The runtime makes a few records for sleeping goroutines.
+	if count := streamAllocations() - before; count > rounds/4 {
+		t.Errorf("%d allocations in %d writes and reads", count, 2*rounds)
+	}
 }
