@@ -18,7 +18,7 @@ const confirmation = "done\x00"
 // it is ready for the client's first message.
 func introduce(conn io.ReadWriter, client bool, own qp.Endpoint, connect func(peer qp.Endpoint) error) error {
 	var gid [16]byte
-	if own.IP.IsValid() {
+	if own.LID == 0 { // on InfiniBand, ibv_rc_pingpong expects a GID only if it was given -g
 		gid = own.IP.As16()
 	}
 	write := func() error {

@@ -1,5 +1,5 @@
 // Command pingpong bounces messages over a reliable connection. Its peer is
-// another pingpong, or rdma-core's ibv_rc_pingpong started with -g.
+// another pingpong, or rdma-core's ibv_rc_pingpong, started with -g on RoCE.
 //
 //	pingpong -device 3b:00.2,addr=192.0.2.7/24             # the server
 //	pingpong -device 3b:00.2,addr=192.0.2.8/24 HOST:18515  # the client
