@@ -31,13 +31,18 @@ func TestIB(t *testing.T) {
 	}
 	guest := rig.Boot(t, rig.Config{Cards: []string{device(0, 1), device(1, 0)}})
 	guest.Run(t, "modprobe -a mlx5_ib ib_umad")
+	cables := make([]ibCable, len(modes))
+	for i := range cables {
+		card := strings.TrimSpace(guest.Run(t, "ls /sys/bus/pci/devices/"+rig.CardAddress(i)+"/infiniband"))
+		cables[i] = ibCable{guest, card, device(i, i)}
+		guest.Start(t, fmt.Sprintf(`mkdir %[1]s; export OSM_TMP_DIR=%[1]s OSM_CACHE_DIR=%[1]s
+			guid=$(cut -c21- /sys/class/infiniband/%[1]s/ports/1/gids/0 | tr -d :)
+			exec opensm -F /dev/null -f %[1]s/log -s 1 -t 1000 -g 0x$guid`, card))
+	}
 	for i, mode := range modes {
-		c := ibCable{guest: guest, device: device(i, i)}
-		c.card = strings.TrimSpace(guest.Run(t, "ls /sys/bus/pci/devices/"+rig.CardAddress(i)+"/infiniband"))
 		t.Run("sma="+mode, func(t *testing.T) {
-			guest.Start(t, fmt.Sprintf(`mkdir %[1]s; export OSM_TMP_DIR=%[1]s OSM_CACHE_DIR=%[1]s
-				exec opensm -F /dev/null -f %[1]s/log -s 1 -t 2000 --retries 1 -g $(ibstat -p %[1]s)`, c.card))
-			guest.Until(t, "smpquery -C "+c.card+" -D portinfo 0 | grep -q IsSM")
+			c := cables[i]
+			guest.Until(t, "grep -q '[2367abef]$' /sys/class/infiniband/"+c.card+"/ports/1/cap_mask") // IsSM
 			t.Run("subnet", c.subnet)
 			t.Run("pingpong", c.pingpong)
 			if mode == "firmware" {
@@ -68,7 +73,7 @@ func (c ibCable) subnet(t *testing.T) {
 	p, err := port.Open(t.Context(), c.device)
 	check(err)
 	defer func() { check(p.Close()) }()
-	c.guest.Until(t, "ibstat "+c.card+" | grep -q 'State: Active'")
+	c.guest.Until(t, "grep -q ACTIVE /sys/class/infiniband/"+c.card+"/ports/1/state")
 	check(p.Device().WaitLink(t.Context()))
 	agent, err := p.Management(t.Context())
 	check(err)
