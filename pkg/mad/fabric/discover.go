@@ -91,8 +91,9 @@ func Discover(ctx context.Context, c *mad.Client) (*Fabric, error) {
 			return nil, fmt.Errorf("fabric: discovery: %w", err)
 		}
 		// Requests that were given up account for some of the retries. Any more were
-		// followed by an answer.
-		if retries = c.Agent().Stats().Retries - retries; retries > uint64(len(d.unanswered)*(c.Options().Attempts-1)) || round > 0 && d.answers > answers {
+		// followed by an answer. A node that has answered before is not dead either.
+		answeredLate := c.Agent().Stats().Retries-retries > uint64(len(d.unanswered)*(c.Options().Attempts-1)) || round > 0 && d.answers > answers
+		if answeredLate || slices.ContainsFunc(d.unanswered, func(f failure) bool { return f.question != askNeighbour }) {
 			patience = lossyPatience
 		}
 		d.unanswered = slices.DeleteFunc(d.unanswered, func(f failure) bool { return f.settled() })

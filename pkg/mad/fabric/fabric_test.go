@@ -25,6 +25,8 @@ type model struct {
 	nodes  []*modelNode // the first is local
 	random *rand.Rand
 	spoil  func(n *modelNode, a mad.Attribute)
+	blocks func(request *mad.Message) bool
+	losses map[string]int // by question
 
 	mu      sync.Mutex
 	answers chan mad.Datagram
@@ -47,7 +49,7 @@ type modelEnd struct {
 const modelPorts = 40
 
 func newModel(seed uint64) *model {
-	m := &model{random: rand.New(rand.NewPCG(seed, 0)), answers: make(chan mad.Datagram, 4096)}
+	m := &model{random: rand.New(rand.NewPCG(seed, 0)), answers: make(chan mad.Datagram, 4096), losses: map[string]int{}}
 	m.add(mad.NodeCA)
 	return m
 }
@@ -84,14 +86,21 @@ func (m *model) Send(_ context.Context, batch []mad.Datagram) error {
 }
 
 func (m *model) answer(request *mad.Message) (a mad.Attribute) {
-	at := modelEnd{node: m.nodes[0], port: 1}
+	at, lost := modelEnd{node: m.nodes[0], port: 1}, false
 	for i, port := range request.Addr.Route.Ports() {
 		if at.node.kind != mad.NodeSwitch && (i > 0 || port != 1) {
 			return nil
 		}
-		if at = at.node.cables[port]; at.node == nil || at.node.silent || m.random.Float64() < at.loss {
+		if at = at.node.cables[port]; at.node == nil || at.node.silent {
 			return nil
 		}
+		lost = lost || m.random.Float64() < at.loss
+	}
+	// Bad luck can outlast one round of attempts but not two, so the outcome is certain.
+	question := fmt.Sprint(at.node.guid, request.Attribute, request.Modifier)
+	if lost && m.losses[question] < 12 || m.blocks != nil && m.blocks(request) {
+		m.losses[question]++
+		return nil
 	}
 	switch n := at.node; request.Attribute {
 	case 0x10:
@@ -166,7 +175,7 @@ func mesh(loss float64) func(*model) {
 
 func TestRandomFabricsAreFoundWhole(t *testing.T) {
 	for seed := range uint64(200) {
-		discoverModel(t, seed, mesh(0.7*float64(seed%2)), func(m *model, _ *mad.Client, f *Fabric) {
+		discoverModel(t, seed, mesh(0.9*float64(seed%2)), func(m *model, _ *mad.Client, f *Fabric) {
 			ends := 0
 			for _, n := range f.Nodes {
 				want := m.nodes[n.GUID-1]
@@ -203,6 +212,23 @@ func TestFaultyNodesAreReportedWithTheirRoutes(t *testing.T) {
 			}
 		}
 		if len(f.Problems) != len(want) || len(f.Nodes) != 3 || len(f.Links) != 2 {
+			t.Errorf("%v, %d links, %v", f.Nodes, len(f.Links), f.Problems)
+		}
+	})
+}
+
+func TestABadCableIsAvoided(t *testing.T) {
+	discoverModel(t, 0, func(m *model) {
+		near, far := join(m.nodes[0], m.add(mad.NodeSwitch), 0), m.add(mad.NodeSwitch)
+		join(near, far, 0)
+		join(join(near, m.add(mad.NodeSwitch), 0), far, 0)
+		join(far, m.add(mad.NodeCA), 0)
+		// The short way to the far switch works for just long enough to be chosen.
+		m.blocks = func(request *mad.Message) bool {
+			return strings.HasPrefix(request.Addr.Route.String(), "0,1,2") && request.Attribute != 0x11
+		}
+	}, func(_ *model, _ *mad.Client, f *Fabric) {
+		if len(f.Nodes) != 5 || len(f.Links) != 5 || len(f.Problems) != 0 {
 			t.Errorf("%v, %d links, %v", f.Nodes, len(f.Links), f.Problems)
 		}
 	})
