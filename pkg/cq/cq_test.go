@@ -156,7 +156,11 @@ func TestWaitEnds(t *testing.T) {
 	if err := <-ended; !errors.Is(err, cq.Flushed) || !errors.Is(err, hca.ErrClosed) {
 		t.Errorf("a sleeper whose queue was closed: %v", err)
 	}
-	if _, err := pt.Next(t, a.CQ()); !errors.Is(err, hca.ErrClosed) || errors.Is(err, cq.Flushed) {
+	_, err := pt.Next(t, a.CQ())
+	for errors.Is(err, cq.Flushed) { // the sends that asked for no completion
+		_, err = pt.Next(t, a.CQ())
+	}
+	if !errors.Is(err, hca.ErrClosed) {
 		t.Errorf("a closed and empty queue: %v", err)
 	}
 }

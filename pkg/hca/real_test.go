@@ -61,6 +61,9 @@ func compareChain(t *testing.T, address uint64, size int, token uint8, tails []c
 		t.Errorf("%d bytes take %d mailboxes, not %d", size, len(tails), mailboxesFor(size))
 	}
 	for i, box := range boxes {
+		if i == len(boxes)-1 {
+			clear(tails[i][:8]) // Linux reuses longer chains, so its last link may lead on
+		}
 		if !bytes.Equal(box.bytes[560:], tails[i]) {
 			t.Errorf("mailbox %d ends %x, and Linux's %x", i, box.bytes[560:], []byte(tails[i]))
 		}
@@ -127,16 +130,16 @@ func number(t *testing.T, text string) uint32 {
 func TestRealHealthReports(t *testing.T) {
 	var recorded struct {
 		Buffers []struct {
-			AssertVar            []string `json:"assert_var"`
-			AssertExitPtr        string   `json:"assert_exit_ptr"`
-			AssertCallra         string   `json:"assert_callra"`
-			RawFWVer             string   `json:"raw_fw_ver"`
-			HWID                 string   `json:"hw_id"`
-			ExtSynd              string   `json:"ext_synd"`
-			IriscIndex           uint8    `json:"irisc_index"`
-			Synd, RFR, Severity  uint8
-			Time                 uint32
-			Meaning string
+			AssertVar           []string `json:"assert_var"`
+			AssertExitPtr       string   `json:"assert_exit_ptr"`
+			AssertCallra        string   `json:"assert_callra"`
+			RawFWVer            string   `json:"raw_fw_ver"`
+			HWID                string   `json:"hw_id"`
+			ExtSynd             string   `json:"ext_synd"`
+			IriscIndex          uint8    `json:"irisc_index"`
+			Synd, RFR, Severity uint8
+			Time                uint32
+			Meaning             string
 		}
 	}
 	carddata.Load(t, "health-buffers.json", &recorded)

@@ -117,6 +117,7 @@ func (p Path) encode(ads []byte, infiniBand bool, localQPN, remoteQPN uint32) {
 	prm.Ads.UDPSport.Set(ads, uint64(sourcePort(label)))
 	prm.Ads.EthPrio.Set(ads, uint64(p.Class.Priority&7))
 	prm.Ads.DSCP.Set(ads, uint64(p.Class.DSCP))
+	prm.Ads.ECN.Set(ads, uint64(p.Class.ECN)) // Linux leaves it to the card's congestion control
 }
 
 // addressVector returns struct mlx5_av of Linux's include/linux/mlx5/qp.h, filled as libmlx5 fills it.

@@ -23,6 +23,7 @@ var ErrNotInstalled = errors.New("ifc: no headers; install Debian's linux-header
 // Struct is a structure or union. Sizes and offsets are in bits.
 type Struct struct {
 	Name    string
+	CType   string // as C spells it
 	Union   bool
 	Bits    int
 	Members []Member
@@ -97,7 +98,7 @@ func Parse(text string) (*Headers, error) {
 		if err != nil {
 			return nil, fmt.Errorf("ifc: mlx5_ifc_%s: %w", m[2], err)
 		}
-		s.Name = strings.TrimSuffix(m[2], "_bits")
+		s.Name, s.CType = strings.TrimSuffix(m[2], "_bits"), m[1]+" mlx5_ifc_"+m[2]
 		h.Structs[s.Name] = s
 	}
 	return h, nil

@@ -37,11 +37,10 @@ func TestAgreesWithTheCCompiler(t *testing.T) {
 	fmt.Fprintf(&c, "typedef unsigned char u8;\n#define BIT(n) (1UL << (n))\n#define BIT_ULL(n) (1ULL << (n))\n"+
 		"#define DECLARE_FLEX_ARRAY(type, name) type name[0]\n#include %q\n", filepath.Join(h.Dir, "mlx5_ifc.h"))
 	var checks int
-	for name, s := range h.Structs {
-		kind := map[bool]string{false: "struct", true: "union"}[s.Union] + " mlx5_ifc_" + name + "_bits"
-		fmt.Fprintf(&c, "_Static_assert(sizeof(%s) == %d, %[1]q);\n", kind, s.Bits)
+	for _, s := range h.Structs {
+		fmt.Fprintf(&c, "_Static_assert(sizeof(%s) == %d, %[1]q);\n", s.CType, s.Bits)
 		for _, m := range s.Members {
-			fmt.Fprintf(&c, "_Static_assert(__builtin_offsetof(%s, %s) == %d, %[2]q);\n", kind, m.Name, m.Offset)
+			fmt.Fprintf(&c, "_Static_assert(__builtin_offsetof(%s, %s) == %d, %[2]q);\n", s.CType, m.Name, m.Offset)
 			checks++
 		}
 	}
