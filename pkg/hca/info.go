@@ -31,6 +31,9 @@ func (d *Device) identify(context.Context) error {
 		return err
 	}
 	vendor, device := binary.LittleEndian.Uint16(ids[:]), binary.LittleEndian.Uint16(ids[2:])
+	if vendor == 0xffff { // what a read returns when nothing answers
+		return &HealthError{Health{Gone: true, Severity: -1}}
+	}
 	model, vf := vfio.Model(vendor, device)
 	if model == "" {
 		return &UnsupportedError{Feature: fmt.Sprintf("PCI device %04x:%04x, which is no ConnectX-4 or later,", vendor, device)}
