@@ -1,0 +1,53 @@
+package stress
+
+import (
+	"flag"
+	"testing"
+
+	"go.uber.org/goleak"
+
+	"github.com/mlx5/mlx5/internal/porttest"
+	"github.com/mlx5/mlx5/pkg/emu"
+	"github.com/mlx5/mlx5/pkg/port"
+)
+
+var long = flag.Bool("long", false, "run every test at its full size")
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// sized picks a test's size for -short, for an ordinary run, or for -long.
+func sized[T any](short, usual, full T) T {
+	switch {
+	case *long:
+		return full
+	case testing.Short():
+		return short
+	}
+	return usual
+}
+
+// newCard returns a card to lend out, which ends with the test.
+func newCard(t *testing.T, config emu.Config) *emu.Card {
+	t.Helper()
+	card, err := emu.New(config)
+	porttest.Check(t, err)
+	t.Cleanup(func() {
+		if err := card.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return card
+}
+
+// attach opens a card on loan. Closing the port, if the test has not, must find no violation or leak.
+func attach(t *testing.T, card *emu.Card) *port.Port {
+	t.Helper()
+	p, err := port.Config{}.Attach(t.Context(), card.Lend())
+	porttest.Check(t, err)
+	t.Cleanup(func() {
+		if err := p.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return p
+}
