@@ -76,6 +76,7 @@ const (
 	CmdOpInitHCA                                     = 0x102      // MLX5_CMD_OP_INIT_HCA
 	CmdOpMADIfc                                      = 0x50d      // MLX5_CMD_OP_MAD_IFC
 	CmdOpManagePages                                 = 0x108      // MLX5_CMD_OP_MANAGE_PAGES
+	CmdOpModifyCongStatus                            = 0x823      // MLX5_CMD_OP_MODIFY_CONG_STATUS
 	CmdOpModifyCQ                                    = 0x403      // MLX5_CMD_OP_MODIFY_CQ
 	CmdOpModifyFlowTable                             = 0x93c      // MLX5_CMD_OP_MODIFY_FLOW_TABLE
 	CmdOpModifyHCAVportContext                       = 0x763      // MLX5_CMD_OP_MODIFY_HCA_VPORT_CONTEXT
@@ -88,6 +89,8 @@ const (
 	CmdOpModifyVportState                            = 0x751      // MLX5_CMD_OP_MODIFY_VPORT_STATE
 	CmdOpNop                                         = 0x80d      // MLX5_CMD_OP_NOP
 	CmdOpQueryAdapter                                = 0x101      // MLX5_CMD_OP_QUERY_ADAPTER
+	CmdOpQueryCongStatistics                         = 0x826      // MLX5_CMD_OP_QUERY_CONG_STATISTICS
+	CmdOpQueryCongStatus                             = 0x822      // MLX5_CMD_OP_QUERY_CONG_STATUS
 	CmdOpQueryCQ                                     = 0x402      // MLX5_CMD_OP_QUERY_CQ
 	CmdOpQueryHCACap                                 = 0x100      // MLX5_CMD_OP_QUERY_HCA_CAP
 	CmdOpQueryHCAVportContext                        = 0x762      // MLX5_CMD_OP_QUERY_HCA_VPORT_CONTEXT
@@ -161,6 +164,7 @@ const (
 	CQESyndromeWrFlushErr                            = 0x5        // MLX5_CQE_SYNDROME_WR_FLUSH_ERR
 	CQErrorSyndromeCQAccessViolationError            = 0x2        // MLX5_CQ_ERROR_SYNDROME_CQ_ACCESS_VIOLATION_ERROR
 	CQErrorSyndromeCQOverrun                         = 0x1        // MLX5_CQ_ERROR_SYNDROME_CQ_OVERRUN
+	EepromPageLength                                 = 0x100      // MLX5_EEPROM_PAGE_LENGTH
 	EthernetExtendedCountersGroup                    = 0x5        // MLX5_ETHERNET_EXTENDED_COUNTERS_GROUP
 	EthWQEL3Csum                                     = 0x40       // MLX5_ETH_WQE_L3_CSUM
 	EthWQEL4Csum                                     = 0x80       // MLX5_ETH_WQE_L4_CSUM
@@ -185,6 +189,8 @@ const (
 	HashFieldSelL4Dport                              = 0x8        // MLX5_HASH_FIELD_SEL_L4_DPORT
 	HashFieldSelL4Sport                              = 0x4        // MLX5_HASH_FIELD_SEL_L4_SPORT
 	HashFieldSelSrcIP                                = 0x1        // MLX5_HASH_FIELD_SEL_SRC_IP
+	I2cAddrHigh                                      = 0x51       // MLX5_I2C_ADDR_HIGH
+	I2cAddrLow                                       = 0x50       // MLX5_I2C_ADDR_LOW
 	Ieee8023CountersGroup                            = 0x0        // MLX5_IEEE_802_3_COUNTERS_GROUP
 	IfcFlowDestinationTypeFlowTable                  = 0x1        // MLX5_IFC_FLOW_DESTINATION_TYPE_FLOW_TABLE
 	IfcFlowDestinationTypeTIR                        = 0x2        // MLX5_IFC_FLOW_DESTINATION_TYPE_TIR
@@ -209,6 +215,7 @@ const (
 	ManagePagesInOpModAllocationSuccess              = 0x1        // MLX5_MANAGE_PAGES_IN_OP_MOD_ALLOCATION_SUCCESS
 	ManagePagesInOpModHCAReturnPages                 = 0x2        // MLX5_MANAGE_PAGES_IN_OP_MOD_HCA_RETURN_PAGES
 	MatchOuterHeaders                                = 0x1        // MLX5_MATCH_OUTER_HEADERS
+	McamRegsFirst128                                 = 0x0        // MLX5_MCAM_REGS_FIRST_128
 	MkcAccessModeMTT                                 = 0x1        // MLX5_MKC_ACCESS_MODE_MTT
 	MkcAccessModePa                                  = 0x0        // MLX5_MKC_ACCESS_MODE_PA
 	MkeyMaskA                                        = 0x200000   // MLX5_MKEY_MASK_A
@@ -226,6 +233,8 @@ const (
 	MkeyMaskStartAddr                                = 0x40       // MLX5_MKEY_MASK_START_ADDR
 	ModifyRQInModifyBitmaskRQCounterSetID            = 0x8        // MLX5_MODIFY_RQ_IN_MODIFY_BITMASK_RQ_COUNTER_SET_ID
 	ModifyRQInModifyBitmaskVsd                       = 0x2        // MLX5_MODIFY_RQ_IN_MODIFY_BITMASK_VSD
+	ModuleIDQsfp28                                   = 0x11       // MLX5_MODULE_ID_QSFP28
+	ModuleIDSfp                                      = 0x3        // MLX5_MODULE_ID_SFP
 	NonZeroRQ                                        = 0x0        // MLX5_NON_ZERO_RQ
 	NvprtListTypeMc                                  = 0x1        // MLX5_NVPRT_LIST_TYPE_MC
 	NvprtListTypeUC                                  = 0x0        // MLX5_NVPRT_LIST_TYPE_UC
@@ -255,6 +264,12 @@ const (
 	PortChangeSubtypePkey                            = 0x7        // MLX5_PORT_CHANGE_SUBTYPE_PKEY
 	PortDown                                         = 0x2        // MLX5_PORT_DOWN
 	PortUp                                           = 0x1        // MLX5_PORT_UP
+	PtysEn                                           = 0x4        // MLX5_PTYS_EN
+	PtysIB                                           = 0x1        // MLX5_PTYS_IB
+	PtysWidth12x                                     = 0x10       // MLX5_PTYS_WIDTH_12X
+	PtysWidth1x                                      = 0x1        // MLX5_PTYS_WIDTH_1X
+	PtysWidth2x                                      = 0x2        // MLX5_PTYS_WIDTH_2X
+	PtysWidth4x                                      = 0x4        // MLX5_PTYS_WIDTH_4X
 	QPCAtomicModeIBSpec                              = 0x1        // MLX5_QPC_ATOMIC_MODE_IB_SPEC
 	QPCAtomicModeUpTo8b                              = 0x3        // MLX5_QPC_ATOMIC_MODE_UP_TO_8B
 	QPCCsResUpTo32b                                  = 0x1        // MLX5_QPC_CS_RES_UP_TO_32B
@@ -266,6 +281,8 @@ const (
 	QPCStQp1                                         = 0x8        // MLX5_QPC_ST_QP1
 	QPCStRC                                          = 0x0        // MLX5_QPC_ST_RC
 	QPCStUD                                          = 0x2        // MLX5_QPC_ST_UD
+	QptsTrustDSCP                                    = 0x2        // MLX5_QPTS_TRUST_DSCP
+	QptsTrustPcp                                     = 0x1        // MLX5_QPTS_TRUST_PCP
 	QPOptparAltAddrPath                              = 0x1        // MLX5_QP_OPTPAR_ALT_ADDR_PATH
 	QPOptparPkeyIndex                                = 0x10       // MLX5_QP_OPTPAR_PKEY_INDEX
 	QPOptparPmState                                  = 0x400      // MLX5_QP_OPTPAR_PM_STATE
@@ -293,14 +310,23 @@ const (
 	RcvDbr                                           = 0x0        // MLX5_RCV_DBR
 	RegDtor                                          = 0xc00e     // MLX5_REG_DTOR
 	RegHostEndianness                                = 0x7004     // MLX5_REG_HOST_ENDIANNESS
+	RegMcam                                          = 0x907f     // MLX5_REG_MCAM
+	RegMcia                                          = 0x9014     // MLX5_REG_MCIA
+	RegMtcap                                         = 0x9009     // MLX5_REG_MTCAP
+	RegMtmp                                          = 0x900a     // MLX5_REG_MTMP
 	RegNodeDesc                                      = 0x6001     // MLX5_REG_NODE_DESC
 	RegPaos                                          = 0x5006     // MLX5_REG_PAOS
+	RegPcam                                          = 0x507f     // MLX5_REG_PCAM
 	RegPcap                                          = 0x5001     // MLX5_REG_PCAP
 	RegPfcc                                          = 0x5007     // MLX5_REG_PFCC
+	RegPmlp                                          = 0x5002     // MLX5_REG_PMLP
 	RegPmtu                                          = 0x5003     // MLX5_REG_PMTU
 	RegPpcnt                                         = 0x5008     // MLX5_REG_PPCNT
 	RegPtys                                          = 0x5004     // MLX5_REG_PTYS
 	RegPvlc                                          = 0x500f     // MLX5_REG_PVLC
+	RegQcam                                          = 0x4019     // MLX5_REG_QCAM
+	RegQpdpm                                         = 0x4013     // MLX5_REG_QPDPM
+	RegQpts                                          = 0x4002     // MLX5_REG_QPTS
 	Rfc2819CountersGroup                             = 0x2        // MLX5_RFC_2819_COUNTERS_GROUP
 	Rfc2863CountersGroup                             = 0x1        // MLX5_RFC_2863_COUNTERS_GROUP
 	Rfc3635CountersGroup                             = 0x3        // MLX5_RFC_3635_COUNTERS_GROUP
@@ -508,10 +534,14 @@ var CmdHCACap = struct {
 	LogMaxMrwSz                  Field
 	UMRExtendedTranslationOffset Field
 	LogMaxKlmListSize            Field
+	RoCEAccl                     Field
 	LogMaxRaReqQP                Field
 	LogMaxRaResQP                Field
 	EndPad                       Field
+	CcQueryAllowed               Field
+	CcModifyAllowed              Field
 	CacheLine128byte             Field
+	QcamReg                      Field
 	GIDTableSize                 Field
 	OutOfSeqCnt                  Field
 	VportCounters                Field
@@ -524,6 +554,8 @@ var CmdHCACap = struct {
 	IBVirt                       Field
 	NICFlowTable                 Field
 	EswitchManager               Field
+	McamReg                      Field
+	PcamReg                      Field
 	LocalCaAckDelay              Field
 	EnhancedErrorQCounters       Field
 	PortType                     Field
@@ -610,10 +642,14 @@ var CmdHCACap = struct {
 	LogMaxMrwSz:                  Field{"log_max_mrw_sz", 0x109, 7, 0},
 	UMRExtendedTranslationOffset: Field{"umr_extended_translation_offset", 0x118, 1, 0},
 	LogMaxKlmListSize:            Field{"log_max_klm_list_size", 0x11a, 6, 0},
+	RoCEAccl:                     Field{"roce_accl", 0x149, 1, 0},
 	LogMaxRaReqQP:                Field{"log_max_ra_req_qp", 0x14a, 6, 0},
 	LogMaxRaResQP:                Field{"log_max_ra_res_qp", 0x15a, 6, 0},
 	EndPad:                       Field{"end_pad", 0x160, 1, 0},
+	CcQueryAllowed:               Field{"cc_query_allowed", 0x161, 1, 0},
+	CcModifyAllowed:              Field{"cc_modify_allowed", 0x162, 1, 0},
 	CacheLine128byte:             Field{"cache_line_128byte", 0x164, 1, 0},
+	QcamReg:                      Field{"qcam_reg", 0x16f, 1, 0},
 	GIDTableSize:                 Field{"gid_table_size", 0x170, 16, 0},
 	OutOfSeqCnt:                  Field{"out_of_seq_cnt", 0x180, 1, 0},
 	VportCounters:                Field{"vport_counters", 0x181, 1, 0},
@@ -626,6 +662,8 @@ var CmdHCACap = struct {
 	IBVirt:                       Field{"ib_virt", 0x1a2, 1, 0},
 	NICFlowTable:                 Field{"nic_flow_table", 0x1a6, 1, 0},
 	EswitchManager:               Field{"eswitch_manager", 0x1a7, 1, 0},
+	McamReg:                      Field{"mcam_reg", 0x1a9, 1, 0},
+	PcamReg:                      Field{"pcam_reg", 0x1aa, 1, 0},
 	LocalCaAckDelay:              Field{"local_ca_ack_delay", 0x1ab, 5, 0},
 	EnhancedErrorQCounters:       Field{"enhanced_error_q_counters", 0x1b1, 1, 0},
 	PortType:                     Field{"port_type", 0x1b6, 2, 0},
@@ -1484,6 +1522,7 @@ var Eth2863CntrsGrpDataLayout = struct {
 	IfInDiscardsHigh   Field
 	IfOutOctetsHigh    Field
 	IfOutUcastPktsHigh Field
+	IfOutDiscardsHigh  Field
 }{
 	Layout:             Layout{"eth_2863_cntrs_grp_data_layout", 248, nil},
 	IfInOctetsHigh:     Field{"if_in_octets_high", 0x0, 32, 0},
@@ -1491,33 +1530,72 @@ var Eth2863CntrsGrpDataLayout = struct {
 	IfInDiscardsHigh:   Field{"if_in_discards_high", 0x80, 32, 0},
 	IfOutOctetsHigh:    Field{"if_out_octets_high", 0x140, 32, 0},
 	IfOutUcastPktsHigh: Field{"if_out_ucast_pkts_high", 0x180, 32, 0},
+	IfOutDiscardsHigh:  Field{"if_out_discards_high", 0x1c0, 32, 0},
 }
 
 // Eth8023CntrsGrpDataLayout is mlx5_ifc_eth_802_3_cntrs_grp_data_layout_bits.
 var Eth8023CntrsGrpDataLayout = struct {
 	Layout
-	AFramesTransmittedOkHigh       Field
-	AFramesReceivedOkHigh          Field
-	AOctetsTransmittedOkHigh       Field
-	AOctetsReceivedOkHigh          Field
-	AMulticastFramesXmittedOkHigh  Field
-	ABroadcastFramesXmittedOkHigh  Field
-	AMulticastFramesReceivedOkHigh Field
-	ABroadcastFramesReceivedOkHigh Field
-	AFrameTooLongErrorsHigh        Field
-	AFrameTooLongErrorsLow         Field
+	AFramesTransmittedOkHigh           Field
+	AFramesReceivedOkHigh              Field
+	AFrameCheckSequenceErrorsHigh      Field
+	AAlignmentErrorsHigh               Field
+	AOctetsTransmittedOkHigh           Field
+	AOctetsReceivedOkHigh              Field
+	AMulticastFramesXmittedOkHigh      Field
+	ABroadcastFramesXmittedOkHigh      Field
+	AMulticastFramesReceivedOkHigh     Field
+	ABroadcastFramesReceivedOkHigh     Field
+	AInRangeLengthErrorsHigh           Field
+	AOutOfRangeLengthFieldHigh         Field
+	AFrameTooLongErrorsHigh            Field
+	AFrameTooLongErrorsLow             Field
+	ASymbolErrorDuringCarrierHigh      Field
+	APauseMACCtrlFramesReceivedHigh    Field
+	APauseMACCtrlFramesTransmittedHigh Field
 }{
-	Layout:                         Layout{"eth_802_3_cntrs_grp_data_layout", 248, nil},
-	AFramesTransmittedOkHigh:       Field{"a_frames_transmitted_ok_high", 0x0, 32, 0},
-	AFramesReceivedOkHigh:          Field{"a_frames_received_ok_high", 0x40, 32, 0},
-	AOctetsTransmittedOkHigh:       Field{"a_octets_transmitted_ok_high", 0x100, 32, 0},
-	AOctetsReceivedOkHigh:          Field{"a_octets_received_ok_high", 0x140, 32, 0},
-	AMulticastFramesXmittedOkHigh:  Field{"a_multicast_frames_xmitted_ok_high", 0x180, 32, 0},
-	ABroadcastFramesXmittedOkHigh:  Field{"a_broadcast_frames_xmitted_ok_high", 0x1c0, 32, 0},
-	AMulticastFramesReceivedOkHigh: Field{"a_multicast_frames_received_ok_high", 0x200, 32, 0},
-	ABroadcastFramesReceivedOkHigh: Field{"a_broadcast_frames_received_ok_high", 0x240, 32, 0},
-	AFrameTooLongErrorsHigh:        Field{"a_frame_too_long_errors_high", 0x300, 32, 0},
-	AFrameTooLongErrorsLow:         Field{"a_frame_too_long_errors_low", 0x320, 32, 0},
+	Layout:                             Layout{"eth_802_3_cntrs_grp_data_layout", 248, nil},
+	AFramesTransmittedOkHigh:           Field{"a_frames_transmitted_ok_high", 0x0, 32, 0},
+	AFramesReceivedOkHigh:              Field{"a_frames_received_ok_high", 0x40, 32, 0},
+	AFrameCheckSequenceErrorsHigh:      Field{"a_frame_check_sequence_errors_high", 0x80, 32, 0},
+	AAlignmentErrorsHigh:               Field{"a_alignment_errors_high", 0xc0, 32, 0},
+	AOctetsTransmittedOkHigh:           Field{"a_octets_transmitted_ok_high", 0x100, 32, 0},
+	AOctetsReceivedOkHigh:              Field{"a_octets_received_ok_high", 0x140, 32, 0},
+	AMulticastFramesXmittedOkHigh:      Field{"a_multicast_frames_xmitted_ok_high", 0x180, 32, 0},
+	ABroadcastFramesXmittedOkHigh:      Field{"a_broadcast_frames_xmitted_ok_high", 0x1c0, 32, 0},
+	AMulticastFramesReceivedOkHigh:     Field{"a_multicast_frames_received_ok_high", 0x200, 32, 0},
+	ABroadcastFramesReceivedOkHigh:     Field{"a_broadcast_frames_received_ok_high", 0x240, 32, 0},
+	AInRangeLengthErrorsHigh:           Field{"a_in_range_length_errors_high", 0x280, 32, 0},
+	AOutOfRangeLengthFieldHigh:         Field{"a_out_of_range_length_field_high", 0x2c0, 32, 0},
+	AFrameTooLongErrorsHigh:            Field{"a_frame_too_long_errors_high", 0x300, 32, 0},
+	AFrameTooLongErrorsLow:             Field{"a_frame_too_long_errors_low", 0x320, 32, 0},
+	ASymbolErrorDuringCarrierHigh:      Field{"a_symbol_error_during_carrier_high", 0x340, 32, 0},
+	APauseMACCtrlFramesReceivedHigh:    Field{"a_pause_mac_ctrl_frames_received_high", 0x440, 32, 0},
+	APauseMACCtrlFramesTransmittedHigh: Field{"a_pause_mac_ctrl_frames_transmitted_high", 0x480, 32, 0},
+}
+
+// EthExtendedCntrsGrpDataLayout is mlx5_ifc_eth_extended_cntrs_grp_data_layout_bits.
+var EthExtendedCntrsGrpDataLayout = struct {
+	Layout
+	RxIcrcEncapsulatedHigh Field
+}{
+	Layout:                 Layout{"eth_extended_cntrs_grp_data_layout", 248, nil},
+	RxIcrcEncapsulatedHigh: Field{"rx_icrc_encapsulated_high", 0x1c0, 32, 0},
+}
+
+// EthPerPrioGrpDataLayout is mlx5_ifc_eth_per_prio_grp_data_layout_bits.
+var EthPerPrioGrpDataLayout = struct {
+	Layout
+	RxPauseHigh         Field
+	RxPauseDurationHigh Field
+	TxPauseHigh         Field
+	TxPauseDurationHigh Field
+}{
+	Layout:              Layout{"eth_per_prio_grp_data_layout", 248, nil},
+	RxPauseHigh:         Field{"rx_pause_high", 0x280, 32, 0},
+	RxPauseDurationHigh: Field{"rx_pause_duration_high", 0x2c0, 32, 0},
+	TxPauseHigh:         Field{"tx_pause_high", 0x300, 32, 0},
+	TxPauseDurationHigh: Field{"tx_pause_duration_high", 0x340, 32, 0},
 }
 
 // FlowContext is mlx5_ifc_flow_context_bits.
@@ -1761,6 +1839,37 @@ var HealthBuffer = struct {
 	ExtSynd:        Field{"ext_synd", 0x1f0, 16, 0},
 }
 
+// IBPortCntrsGrpDataLayout is mlx5_ifc_ib_port_cntrs_grp_data_layout_bits.
+var IBPortCntrsGrpDataLayout = struct {
+	Layout
+	SymbolErrorCounter          Field
+	LinkErrorRecoveryCounter    Field
+	LinkDownedCounter           Field
+	PortRcvErrors               Field
+	PortRcvRemotePhysicalErrors Field
+	PortRcvSwitchRelayErrors    Field
+	PortXmitDiscards            Field
+	PortXmitConstraintErrors    Field
+	PortRcvConstraintErrors     Field
+	LinkOverrunErrors           Field
+	Vl15Dropped                 Field
+	PortXmitWait                Field
+}{
+	Layout:                      Layout{"ib_port_cntrs_grp_data_layout", 40, nil},
+	SymbolErrorCounter:          Field{"symbol_error_counter", 0x0, 16, 0},
+	LinkErrorRecoveryCounter:    Field{"link_error_recovery_counter", 0x10, 8, 0},
+	LinkDownedCounter:           Field{"link_downed_counter", 0x18, 8, 0},
+	PortRcvErrors:               Field{"port_rcv_errors", 0x20, 16, 0},
+	PortRcvRemotePhysicalErrors: Field{"port_rcv_remote_physical_errors", 0x30, 16, 0},
+	PortRcvSwitchRelayErrors:    Field{"port_rcv_switch_relay_errors", 0x40, 16, 0},
+	PortXmitDiscards:            Field{"port_xmit_discards", 0x50, 16, 0},
+	PortXmitConstraintErrors:    Field{"port_xmit_constraint_errors", 0x60, 8, 0},
+	PortRcvConstraintErrors:     Field{"port_rcv_constraint_errors", 0x68, 8, 0},
+	LinkOverrunErrors:           Field{"link_overrun_errors", 0x78, 8, 0},
+	Vl15Dropped:                 Field{"vl_15_dropped", 0x90, 16, 0},
+	PortXmitWait:                Field{"port_xmit_wait", 0x120, 32, 0},
+}
+
 // InitHCAIn is mlx5_ifc_init_hca_in_bits.
 var InitHCAIn = struct {
 	Layout
@@ -1808,6 +1917,17 @@ var InitialSeg = struct {
 	Initializing:          Field{"initializing", 0xfe0, 1, 0},
 	HealthBuffer:          Field{"health_buffer", 0x1000, 512, 0},
 	HealthCounter:         Field{"health_counter", 0x8088, 24, 0},
+}
+
+// Lane2ModuleMapping is mlx5_ifc_lane_2_module_mapping_bits.
+var Lane2ModuleMapping = struct {
+	Layout
+	TxLane Field
+	Module Field
+}{
+	Layout: Layout{"lane_2_module_mapping", 4, nil},
+	TxLane: Field{"tx_lane", 0xc, 4, 0},
+	Module: Field{"module", 0x18, 8, 0},
 }
 
 // MACAddressLayout is mlx5_ifc_mac_address_layout_bits.
@@ -1863,6 +1983,47 @@ var ManagePagesOut = struct {
 	PAS:              Field{"pas", 0x80, 0, 64},
 }
 
+// McamAccessReg is mlx5_ifc_mcam_access_reg_bits.
+var McamAccessReg = struct {
+	Layout
+	Mtmp Field
+}{
+	Layout: Layout{"mcam_access_reg", 16, nil},
+	Mtmp:   Field{"mtmp", 0x75, 1, 0},
+}
+
+// McamReg is mlx5_ifc_mcam_reg_bits.
+var McamReg = struct {
+	Layout
+	AccessRegGroup      Field
+	MngAccessRegCapMask Field
+}{
+	Layout:              Layout{"mcam_reg", 72, nil},
+	AccessRegGroup:      Field{"access_reg_group", 0x18, 8, 0},
+	MngAccessRegCapMask: Field{"mng_access_reg_cap_mask", 0x40, 128, 0},
+}
+
+// MciaReg is mlx5_ifc_mcia_reg_bits.
+var MciaReg = struct {
+	Layout
+	Module           Field
+	Status           Field
+	I2cDeviceAddress Field
+	PageNumber       Field
+	DeviceAddress    Field
+	Size             Field
+	Dwords           Field
+}{
+	Layout:           Layout{"mcia_reg", 144, nil},
+	Module:           Field{"module", 0x8, 8, 0},
+	Status:           Field{"status", 0x18, 8, 0},
+	I2cDeviceAddress: Field{"i2c_device_address", 0x20, 8, 0},
+	PageNumber:       Field{"page_number", 0x28, 8, 0},
+	DeviceAddress:    Field{"device_address", 0x30, 16, 0},
+	Size:             Field{"size", 0x50, 16, 0},
+	Dwords:           Field{"dwords", 0x80, 1024, 0},
+}
+
 // Mkc is mlx5_ifc_mkc_bits.
 var Mkc = struct {
 	Layout
@@ -1904,6 +2065,26 @@ var Mkc = struct {
 	Len:                     Field{"len", 0xc0, 64, 0},
 	TranslationsOctwordSize: Field{"translations_octword_size", 0x1a0, 32, 0},
 	LogPageSize:             Field{"log_page_size", 0x1da, 6, 0},
+}
+
+// ModifyCongStatusIn is mlx5_ifc_modify_cong_status_in_bits.
+var ModifyCongStatusIn = struct {
+	Layout
+	Priority     Field
+	CongProtocol Field
+	Enable       Field
+}{
+	Layout:       Layout{"modify_cong_status_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 24}, {Offset: 0x62, Width: 30}}},
+	Priority:     Field{"priority", 0x58, 4, 0},
+	CongProtocol: Field{"cong_protocol", 0x5c, 4, 0},
+	Enable:       Field{"enable", 0x60, 1, 0},
+}
+
+// ModifyCongStatusOut is mlx5_ifc_modify_cong_status_out_bits.
+var ModifyCongStatusOut = struct {
+	Layout
+}{
+	Layout: Layout{"modify_cong_status_out", 16, nil},
 }
 
 // ModifyCQIn is mlx5_ifc_modify_cq_in_bits.
@@ -2129,6 +2310,34 @@ var ModifyVportStateIn = struct {
 	AdminState: Field{"admin_state", 0x78, 4, 0},
 }
 
+// MtcapReg is mlx5_ifc_mtcap_reg_bits.
+var MtcapReg = struct {
+	Layout
+	SensorCount Field
+	SensorMap   Field
+}{
+	Layout:      Layout{"mtcap_reg", 16, nil},
+	SensorCount: Field{"sensor_count", 0x19, 7, 0},
+	SensorMap:   Field{"sensor_map", 0x40, 64, 0},
+}
+
+// MtmpReg is mlx5_ifc_mtmp_reg_bits.
+var MtmpReg = struct {
+	Layout
+	SensorIndex     Field
+	Temperature     Field
+	MaxTemperature  Field
+	TempThresholdHi Field
+	SensorNameHi    Field
+}{
+	Layout:          Layout{"mtmp_reg", 32, nil},
+	SensorIndex:     Field{"sensor_index", 0x14, 12, 0},
+	Temperature:     Field{"temperature", 0x30, 16, 0},
+	MaxTemperature:  Field{"max_temperature", 0x50, 16, 0},
+	TempThresholdHi: Field{"temp_threshold_hi", 0x70, 16, 0},
+	SensorNameHi:    Field{"sensor_name_hi", 0xc0, 32, 0},
+}
+
 // NICVportContext is mlx5_ifc_nic_vport_context_bits.
 var NICVportContext = struct {
 	Layout
@@ -2205,6 +2414,35 @@ var PaosReg = struct {
 	Ase:         Field{"ase", 0x20, 1, 0},
 }
 
+// PcamEnhancedFeatures is mlx5_ifc_pcam_enhanced_features_bits.
+var PcamEnhancedFeatures = struct {
+	Layout
+	RxIcrcEncapsulatedCounter Field
+}{
+	Layout:                    Layout{"pcam_enhanced_features", 16, nil},
+	RxIcrcEncapsulatedCounter: Field{"rx_icrc_encapsulated_counter", 0x6d, 1, 0},
+}
+
+// PcamReg is mlx5_ifc_pcam_reg_bits.
+var PcamReg = struct {
+	Layout
+	PortAccessRegCapMask Field
+	FeatureCapMask       Field
+}{
+	Layout:               Layout{"pcam_reg", 80, nil},
+	PortAccessRegCapMask: Field{"port_access_reg_cap_mask", 0x40, 128, 0},
+	FeatureCapMask:       Field{"feature_cap_mask", 0x140, 128, 0},
+}
+
+// PcamRegs5000To507f is mlx5_ifc_pcam_regs_5000_to_507f_bits.
+var PcamRegs5000To507f = struct {
+	Layout
+	Ppcnt Field
+}{
+	Layout: Layout{"pcam_regs_5000_to_507f", 16, nil},
+	Ppcnt:  Field{"ppcnt", 0x77, 1, 0},
+}
+
 // PcapReg is mlx5_ifc_pcap_reg_bits.
 var PcapReg = struct {
 	Layout
@@ -2242,14 +2480,37 @@ var PerProtocolNetworkingOffloadCaps = struct {
 // PfccReg is mlx5_ifc_pfcc_reg_bits.
 var PfccReg = struct {
 	Layout
-	LocalPort Field
-	Pptx      Field
-	Pprx      Field
+	LocalPort  Field
+	PrioMaskTx Field
+	PrioMaskRx Field
+	Pptx       Field
+	PptxMaskN  Field
+	Pfctx      Field
+	Pprx       Field
+	PprxMaskN  Field
+	Pfcrx      Field
 }{
-	Layout:    Layout{"pfcc_reg", 32, nil},
-	LocalPort: Field{"local_port", 0x8, 8, 0},
-	Pptx:      Field{"pptx", 0x40, 1, 0},
-	Pprx:      Field{"pprx", 0x60, 1, 0},
+	Layout:     Layout{"pfcc_reg", 32, nil},
+	LocalPort:  Field{"local_port", 0x8, 8, 0},
+	PrioMaskTx: Field{"prio_mask_tx", 0x28, 8, 0},
+	PrioMaskRx: Field{"prio_mask_rx", 0x38, 8, 0},
+	Pptx:       Field{"pptx", 0x40, 1, 0},
+	PptxMaskN:  Field{"pptx_mask_n", 0x42, 1, 0},
+	Pfctx:      Field{"pfctx", 0x48, 8, 0},
+	Pprx:       Field{"pprx", 0x60, 1, 0},
+	PprxMaskN:  Field{"pprx_mask_n", 0x62, 1, 0},
+	Pfcrx:      Field{"pfcrx", 0x68, 8, 0},
+}
+
+// PhysLayerCntrs is mlx5_ifc_phys_layer_cntrs_bits.
+var PhysLayerCntrs = struct {
+	Layout
+	LinkDownEvents           Field
+	SuccessfulRecoveryEvents Field
+}{
+	Layout:                   Layout{"phys_layer_cntrs", 248, nil},
+	LinkDownEvents:           Field{"link_down_events", 0x600, 32, 0},
+	SuccessfulRecoveryEvents: Field{"successful_recovery_events", 0x620, 32, 0},
 }
 
 // Pkey is mlx5_ifc_pkey_bits.
@@ -2259,6 +2520,25 @@ var Pkey = struct {
 }{
 	Layout: Layout{"pkey", 4, nil},
 	Pkey:   Field{"pkey", 0x10, 16, 0},
+}
+
+// PmlpReg is mlx5_ifc_pmlp_reg_bits.
+var PmlpReg = struct {
+	Layout
+	LocalPort          Field
+	Width              Field
+	Lane0ModuleMapping Field
+	Lane1ModuleMapping Field
+	Lane2ModuleMapping Field
+	Lane3ModuleMapping Field
+}{
+	Layout:             Layout{"pmlp_reg", 64, nil},
+	LocalPort:          Field{"local_port", 0x8, 8, 0},
+	Width:              Field{"width", 0x18, 8, 0},
+	Lane0ModuleMapping: Field{"lane0_module_mapping", 0x20, 32, 0},
+	Lane1ModuleMapping: Field{"lane1_module_mapping", 0x40, 32, 0},
+	Lane2ModuleMapping: Field{"lane2_module_mapping", 0x60, 32, 0},
+	Lane3ModuleMapping: Field{"lane3_module_mapping", 0x80, 32, 0},
 }
 
 // PmtuReg is mlx5_ifc_pmtu_reg_bits.
@@ -2281,11 +2561,13 @@ var PpcntReg = struct {
 	Layout
 	LocalPort  Field
 	Grp        Field
+	PrioTc     Field
 	CounterSet Field
 }{
 	Layout:     Layout{"ppcnt_reg", 256, nil},
 	LocalPort:  Field{"local_port", 0x8, 8, 0},
 	Grp:        Field{"grp", 0x1a, 6, 0},
+	PrioTc:     Field{"prio_tc", 0x3b, 5, 0},
 	CounterSet: Field{"counter_set", 0x40, 1984, 0},
 }
 
@@ -2293,16 +2575,20 @@ var PpcntReg = struct {
 var PtysReg = struct {
 	Layout
 	LocalPort          Field
+	ProtoMask          Field
 	EthProtoCapability Field
 	EthProtoAdmin      Field
+	ExtEthProtoOper    Field
 	EthProtoOper       Field
 	IBLinkWidthOper    Field
 	IBProtoOper        Field
 }{
 	Layout:             Layout{"ptys_reg", 64, nil},
 	LocalPort:          Field{"local_port", 0x8, 8, 0},
+	ProtoMask:          Field{"proto_mask", 0x1d, 3, 0},
 	EthProtoCapability: Field{"eth_proto_capability", 0x60, 32, 0},
 	EthProtoAdmin:      Field{"eth_proto_admin", 0xc0, 32, 0},
+	ExtEthProtoOper:    Field{"ext_eth_proto_oper", 0x100, 32, 0},
 	EthProtoOper:       Field{"eth_proto_oper", 0x120, 32, 0},
 	IBLinkWidthOper:    Field{"ib_link_width_oper", 0x140, 16, 0},
 	IBProtoOper:        Field{"ib_proto_oper", 0x150, 16, 0},
@@ -2317,6 +2603,26 @@ var PvlcReg = struct {
 	Layout:    Layout{"pvlc_reg", 16, nil},
 	LocalPort: Field{"local_port", 0x8, 8, 0},
 	VlHWCap:   Field{"vl_hw_cap", 0x3c, 4, 0},
+}
+
+// QcamAccessRegCapMask is mlx5_ifc_qcam_access_reg_cap_mask_bits.
+var QcamAccessRegCapMask = struct {
+	Layout
+	Qpdpm Field
+	Qpts  Field
+}{
+	Layout: Layout{"qcam_access_reg_cap_mask", 16, nil},
+	Qpdpm:  Field{"qpdpm", 0x6c, 1, 0},
+	Qpts:   Field{"qpts", 0x7d, 1, 0},
+}
+
+// QcamReg is mlx5_ifc_qcam_reg_bits.
+var QcamReg = struct {
+	Layout
+	QosAccessRegCapMask Field
+}{
+	Layout:              Layout{"qcam_reg", 72, nil},
+	QosAccessRegCapMask: Field{"qos_access_reg_cap_mask", 0x40, 128, 0},
 }
 
 // QP2errIn is mlx5_ifc_qp_2err_in_bits.
@@ -2442,6 +2748,39 @@ var QPC = struct {
 	CsRes:              Field{"cs_res", 0x638, 8, 0},
 }
 
+// QpdpmDSCPReg is mlx5_ifc_qpdpm_dscp_reg_bits.
+var QpdpmDSCPReg = struct {
+	Layout
+	E    Field
+	Prio Field
+}{
+	Layout: Layout{"qpdpm_dscp_reg", 2, nil},
+	E:      Field{"e", 0x0, 1, 0},
+	Prio:   Field{"prio", 0xc, 4, 0},
+}
+
+// QpdpmReg is mlx5_ifc_qpdpm_reg_bits.
+var QpdpmReg = struct {
+	Layout
+	LocalPort Field
+	DSCP      Field
+}{
+	Layout:    Layout{"qpdpm_reg", 132, nil},
+	LocalPort: Field{"local_port", 0x8, 8, 0},
+	DSCP:      Field{"dscp", 0x20, 1024, 16},
+}
+
+// QptsReg is mlx5_ifc_qpts_reg_bits.
+var QptsReg = struct {
+	Layout
+	LocalPort  Field
+	TrustState Field
+}{
+	Layout:     Layout{"qpts_reg", 8, nil},
+	LocalPort:  Field{"local_port", 0x8, 8, 0},
+	TrustState: Field{"trust_state", 0x3d, 3, 0},
+}
+
 // QueryAdapterIn is mlx5_ifc_query_adapter_in_bits.
 var QueryAdapterIn = struct {
 	Layout
@@ -2469,6 +2808,48 @@ var QueryAdapterParamBlock = struct {
 	IeeeVendorID: Field{"ieee_vendor_id", 0xc8, 24, 0},
 	VsdVendorID:  Field{"vsd_vendor_id", 0xf0, 16, 0},
 	VsdContdPsid: Field{"vsd_contd_psid", 0x780, 128, 8},
+}
+
+// QueryCongStatisticsIn is mlx5_ifc_query_cong_statistics_in_bits.
+var QueryCongStatisticsIn = struct {
+	Layout
+}{
+	Layout: Layout{"query_cong_statistics_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x41, Width: 31}, {Offset: 0x60, Width: 32}}},
+}
+
+// QueryCongStatisticsOut is mlx5_ifc_query_cong_statistics_out_bits.
+var QueryCongStatisticsOut = struct {
+	Layout
+	RpCnpIgnoredHigh           Field
+	RpCnpHandledHigh           Field
+	NpECNMarkedRoCEPacketsHigh Field
+	NpCnpSentHigh              Field
+}{
+	Layout:                     Layout{"query_cong_statistics_out", 272, nil},
+	RpCnpIgnoredHigh:           Field{"rp_cnp_ignored_high", 0xc0, 32, 0},
+	RpCnpHandledHigh:           Field{"rp_cnp_handled_high", 0x100, 32, 0},
+	NpECNMarkedRoCEPacketsHigh: Field{"np_ecn_marked_roce_packets_high", 0x2a0, 32, 0},
+	NpCnpSentHigh:              Field{"np_cnp_sent_high", 0x2e0, 32, 0},
+}
+
+// QueryCongStatusIn is mlx5_ifc_query_cong_status_in_bits.
+var QueryCongStatusIn = struct {
+	Layout
+	Priority     Field
+	CongProtocol Field
+}{
+	Layout:       Layout{"query_cong_status_in", 16, []Field{{Offset: 0x10, Width: 16}, {Offset: 0x20, Width: 16}, {Offset: 0x40, Width: 24}, {Offset: 0x60, Width: 32}}},
+	Priority:     Field{"priority", 0x58, 4, 0},
+	CongProtocol: Field{"cong_protocol", 0x5c, 4, 0},
+}
+
+// QueryCongStatusOut is mlx5_ifc_query_cong_status_out_bits.
+var QueryCongStatusOut = struct {
+	Layout
+	Enable Field
+}{
+	Layout: Layout{"query_cong_status_out", 16, nil},
+	Enable: Field{"enable", 0x60, 1, 0},
 }
 
 // QueryCQIn is mlx5_ifc_query_cq_in_bits.
@@ -2660,6 +3041,11 @@ var QueryQCounterOut = struct {
 	ReqTransportRetriesExceeded Field
 	RespCQEFlushError           Field
 	ReqCQEFlushError            Field
+	RoCEAdpRetrans              Field
+	RoCEAdpRetransTo            Field
+	RoCESlowRestart             Field
+	RoCESlowRestartCnps         Field
+	RoCESlowRestartTrans        Field
 }{
 	Layout:                      Layout{"query_q_counter_out", 256, nil},
 	RxWriteRequests:             Field{"rx_write_requests", 0x80, 32, 0},
@@ -2689,6 +3075,11 @@ var QueryQCounterOut = struct {
 	ReqTransportRetriesExceeded: Field{"req_transport_retries_exceeded", 0x5a0, 32, 0},
 	RespCQEFlushError:           Field{"resp_cqe_flush_error", 0x5e0, 32, 0},
 	ReqCQEFlushError:            Field{"req_cqe_flush_error", 0x600, 32, 0},
+	RoCEAdpRetrans:              Field{"roce_adp_retrans", 0x640, 32, 0},
+	RoCEAdpRetransTo:            Field{"roce_adp_retrans_to", 0x660, 32, 0},
+	RoCESlowRestart:             Field{"roce_slow_restart", 0x680, 32, 0},
+	RoCESlowRestartCnps:         Field{"roce_slow_restart_cnps", 0x6a0, 32, 0},
+	RoCESlowRestartTrans:        Field{"roce_slow_restart_trans", 0x6c0, 32, 0},
 }
 
 // QueryQPIn is mlx5_ifc_query_qp_in_bits.
@@ -2815,6 +3206,8 @@ var QueryVportCounterOut = struct {
 	TransmitErrors          Field
 	ReceivedIBUnicast       Field
 	TransmittedIBUnicast    Field
+	ReceivedIBMulticast     Field
+	TransmittedIBMulticast  Field
 	ReceivedEthBroadcast    Field
 	TransmittedEthBroadcast Field
 	ReceivedEthUnicast      Field
@@ -2827,6 +3220,8 @@ var QueryVportCounterOut = struct {
 	TransmitErrors:          Field{"transmit_errors", 0x100, 128, 0},
 	ReceivedIBUnicast:       Field{"received_ib_unicast", 0x180, 128, 0},
 	TransmittedIBUnicast:    Field{"transmitted_ib_unicast", 0x200, 128, 0},
+	ReceivedIBMulticast:     Field{"received_ib_multicast", 0x280, 128, 0},
+	TransmittedIBMulticast:  Field{"transmitted_ib_multicast", 0x300, 128, 0},
 	ReceivedEthBroadcast:    Field{"received_eth_broadcast", 0x380, 128, 0},
 	TransmittedEthBroadcast: Field{"transmitted_eth_broadcast", 0x400, 128, 0},
 	ReceivedEthUnicast:      Field{"received_eth_unicast", 0x480, 128, 0},

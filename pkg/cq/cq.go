@@ -86,7 +86,7 @@ func New(ctx context.Context, device *hca.Device, config Config) (*Queue, error)
 	// The card hears of taken entries a stride at a time, and needs one entry spare.
 	entries := 1 << bits.Len(uint(capacity+leastStride))
 	stride := 1 << (bits.Len(uint(entries-capacity-1)) - 1)
-	stopWatching := func() {}
+	stopWatching, stopCounting := func() {}, func() {}
 	object, err := device.Create(ctx, hca.ObjectSpec{
 		Kind:    kind,
 		Buffers: []int{entries * entrySize, hca.RecordSize},
@@ -99,11 +99,13 @@ func New(ctx context.Context, device *hca.Device, config Config) (*Queue, error)
 		Start: func(_ context.Context, o *hca.Object) error {
 			c.number = o.Number()
 			stopWatching = device.Watch(hca.Subject{Kind: hca.SubjectCQ, Number: c.number}, c.handleEvent)
+			stopCounting = device.TrackCompletions(c.counter())
 			return nil
 		},
 		Destroy: prm.CmdOpDestroyCQ,
 		Stopped: func(cause error) {
 			stopWatching()
+			stopCounting()
 			c.end(cause)
 		},
 	})

@@ -80,6 +80,9 @@ type Card struct {
 	portCounts portCounters
 	faults     faults
 
+	settings     portSettings
+	surroundings surroundings
+
 	firmware // all that a reset forgets
 }
 

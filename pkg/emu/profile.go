@@ -156,6 +156,8 @@ var connectX6Dx = profile{
 	},
 }.with(map[int][]setting{
 	capGeneral: append(on(
+		prm.CmdHCACap.PcamReg, prm.CmdHCACap.McamReg, prm.CmdHCACap.QcamReg, prm.CmdHCACap.RoCEAccl,
+		prm.CmdHCACap.CcQueryAllowed, prm.CmdHCACap.CcModifyAllowed,
 		prm.CmdHCACap.Dtor, prm.CmdHCACap.FastTeardown, prm.CmdHCACap.DriverVersion, prm.CmdHCACap.SetDethSqpn, prm.CmdHCACap.SwOwnerID,
 		prm.CmdHCACap.OutOfSeqCnt, prm.CmdHCACap.RetransmissionQCounters, prm.CmdHCACap.EnhancedErrorQCounters,
 		prm.CmdHCACap.ModifyRQCounterSetID, prm.CmdHCACap.UMRExtendedTranslationOffset, prm.CmdHCACap.UMRPtrRlky, prm.CmdHCACap.UMRFence,

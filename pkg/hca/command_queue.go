@@ -25,6 +25,7 @@ type commandQueue struct {
 	pageSlot  chan *slot // the last slot, kept for MANAGE_PAGES, on which other commands may wait
 	mailboxes mailboxPool
 	tracer    tracer
+	timer     commandTimer
 	tokens    atomic.Uint32
 
 	// A command holds one of these for reading from the moment it is admitted until
@@ -139,6 +140,7 @@ func (q *commandQueue) run(ctx context.Context, in []byte, replySize int, refusa
 		}
 		started := time.Now()
 		out, err = q.exchange(s, in, replySize, failure)
+		q.timer.record(time.Since(started), err)
 		q.tracer.record(in, out, started, err)
 	}()
 	select {

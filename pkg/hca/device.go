@@ -60,6 +60,8 @@ type Device struct {
 	regions  sync.Map // LocalKey to *Region
 
 	counterSet *Object
+	counters   counterRegister
+	features   featureMasks
 
 	life     context.Context // ends, with the cause, once the card does no more DMA
 	end      context.CancelCauseFunc

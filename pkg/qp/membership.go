@@ -14,6 +14,7 @@ type membership struct {
 
 	attached, opened bool
 	stopWatching     func()
+	stopCounting     func()
 }
 
 func (m *membership) attach() error {
@@ -37,6 +38,7 @@ func (m *membership) watch(kind hca.SubjectKind, number uint32, other func(hca.E
 // open is the last step of making the queue.
 func (m *membership) open(gates func()) error {
 	m.opened = true
+	m.stopCounting = m.flight.Domain.Device().TrackWork(m.flight.AddLoad)
 	return m.flight.Open(gates)
 }
 
@@ -45,6 +47,9 @@ func (m *membership) stopped(cause error) {
 	m.flight.Fail(cause, false)
 	if m.stopWatching != nil {
 		m.stopWatching()
+	}
+	if m.opened {
+		m.stopCounting()
 	}
 	for _, c := range m.queues() {
 		if m.opened {
