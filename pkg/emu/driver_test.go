@@ -288,8 +288,8 @@ func (d *driver) givePages(n int) {
 	}
 }
 
-func (d *driver) caps(kind, current int) []byte {
-	return d.do(prm.CmdOpQueryHCACap, build(16, prm.NopIn.OpMod, kind<<1|current))[16:]
+func (d *driver) generalCaps(current int) []byte {
+	return d.do(prm.CmdOpQueryHCACap, build(16, prm.NopIn.OpMod, capGeneral<<1|current))[16:]
 }
 
 func setCapsIn(kind int, block []byte) []byte {

@@ -94,7 +94,7 @@ func TestCapabilitiesBeforeSetISSI(t *testing.T) {
 	carddata.Load(t, "cx4lx-issi0-caps.json", &dump)
 	d := powerOn(t, Config{Profile: "cx4lx"})
 	d.do(prm.CmdOpEnableHCA, nil)
-	ours := d.caps(capGeneral, 1)
+	ours := d.generalCaps(1)
 	for _, f := range dump.Fields {
 		for _, s := range connectX4Lx.current[capGeneral] {
 			if s.Name == f.Name && s.Get(ours) != f.Current {
@@ -118,7 +118,7 @@ func TestRealBoot(t *testing.T) {
 		case "QUERY_HCA_CAP":
 			realCurrent, same = want[16:], false
 		case "SET_HCA_CAP": // the same changes, made to our capabilities
-			for at, ours := range d.caps(capGeneral, 1) {
+			for at, ours := range d.generalCaps(1) {
 				in[16+at] ^= realCurrent[at] ^ ours
 			}
 		case "QUERY_ADAPTER":

@@ -10,12 +10,11 @@ import (
 type event [64]byte
 
 const (
-	eventType      = 1
-	eventSubtype   = 3
-	eventData      = 32
-	eventQueueType = eventData + 20
-	eventObject    = eventData + 24 // the number of a CQ, QP or shared queue
-	eventOwner     = 63
+	eventType    = 1
+	eventSubtype = 3
+	eventData    = 32
+	eventObject  = eventData + 24 // the number of a CQ, QP or shared queue
+	eventOwner   = 63
 )
 
 type eventQueue struct {
@@ -82,9 +81,9 @@ func (c *Card) raise(kind byte, e *event) {
 	}
 }
 
-func (c *Card) raiseFor(kind byte, o *object, queueType byte) {
+// raiseFor raises an event about a QP or a shared queue.
+func (c *Card) raiseFor(kind byte, o *object) {
 	var e event
-	e[eventQueueType] = queueType
 	be.PutUint32(e[eventObject:], o.number)
 	c.raise(kind, &e)
 }

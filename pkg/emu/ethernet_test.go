@@ -25,10 +25,10 @@ type rawPort struct {
 	wire          [][]byte
 }
 
-func openRaw(t *testing.T, profile string) *rawPort {
-	t.Helper()
+func openRaw(tb testing.TB, profile string) *rawPort {
+	tb.Helper()
 	p := &rawPort{lan: NewLAN()}
-	d := open(t, Config{Profile: profile, Manual: true, LAN: p.lan})
+	d := open(tb, Config{Profile: profile, Manual: true, LAN: p.lan})
 	p.lan.Tap(func(frame []byte) bool { p.wire = append(p.wire, slices.Clone(frame)); return true })
 	p.domain = prm.AllocTransportDomainOut.TransportDomain.Get(d.do(prm.CmdOpAllocTransportDomain, nil))
 	tis := prm.CreateTISOut.TISN.Get(d.do(prm.CmdOpCreateTIS, build(prm.CreateTISIn.ByteSize, in(prm.CreateTISIn.Ctx, prm.TISC.TransportDomain), p.domain)))

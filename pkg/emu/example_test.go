@@ -28,11 +28,10 @@ func Example() {
 // A tap sees what the cards send, and here loses every hundredth frame.
 func ExampleLAN_Tap() {
 	lan, frames := emu.NewLAN(), 0
-	remove := lan.Tap(func([]byte) bool {
+	lan.Tap(func([]byte) bool {
 		frames++
 		return frames%100 != 0
 	})
-	defer remove()
 
 	card, err := emu.New(emu.Config{LAN: lan})
 	if err != nil {

@@ -100,7 +100,7 @@ func (c *Card) powerOn() {
 
 func (c *Card) dropResources() {
 	// Like a card, run out of QPs a little early, and number them above their limit.
-	const reservedQPs, firstQP = 209, 0x122
+	const qpsHeldBack, firstQP = 209, 0x122
 	general := &prm.CmdHCACap
 	qps := c.limit(general.LogMaxQP)
 	c.resources = resources{
@@ -110,7 +110,7 @@ func (c *Card) dropResources() {
 		cqs:      newTable[*completionQueue]("CQ", 0x40d, mask24, c.limit(general.LogMaxCQ)),
 		pds:      newTable[*object]("PD", 0x11, mask24, c.limit(general.LogMaxPD)),
 		mkeys:    newTable[*memoryKey]("mkey", 0x1802, mask24, c.limit(general.LogMaxMkey)),
-		qps:      newTable[*queuePair]("QP", uint32(max(qps, 1<<16)+firstQP), mask24-1, qps-min(reservedQPs, qps/8)),
+		qps:      newTable[*queuePair]("QP", uint32(max(qps, 1<<16)+firstQP), mask24-1, qps-min(qpsHeldBack, qps/8)),
 		rmps:     newTable[*sharedQueue]("RMP", 0x101, mask24-1, c.limit(general.LogMaxRMP)),
 		counters: newTable[*counterSet]("counter set", 1, 0xff, int(c.capability(general.MaxQPCnt))),
 	}

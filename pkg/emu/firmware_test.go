@@ -123,7 +123,7 @@ func TestOrderOfBringUp(t *testing.T) {
 	d.wantRefusal("no such command", 0x7777, make([]byte, 16))
 	d.wantRefusal("eth_net_offloads", prm.CmdOpQueryHCACap, build(16, prm.NopIn.OpMod, capEthernet<<1))
 	d.do(prm.CmdOpSetISSI, build(16, prm.SetISSIIn.CurrentISSI, 1))
-	current := d.caps(capGeneral, 1)
+	current := d.generalCaps(1)
 	d.wantRefusal("boot pages", prm.CmdOpSetHCACap, setCapsIn(capGeneral, current))
 	d.givePages(d.queryPages(1))
 	before := d.queryPages(2)
@@ -143,9 +143,9 @@ func TestOrderOfBringUp(t *testing.T) {
 func TestCapabilityChanges(t *testing.T) {
 	d := enable(t, Config{Profile: "cx4lx"})
 	for words, block := range map[string][]byte{
-		"above its maximum": set(d.caps(capGeneral, 1), prm.CmdHCACap.LogMaxQP, 24),
-		"read-only":         set(d.caps(capGeneral, 1), prm.CmdHCACap.ReservedAt229, 0),
-		"cmdif_checksum":    d.caps(capGeneral, 0),
+		"above its maximum": set(d.generalCaps(1), prm.CmdHCACap.LogMaxQP, 24),
+		"read-only":         set(d.generalCaps(1), prm.CmdHCACap.ReservedAt229, 0),
+		"cmdif_checksum":    d.generalCaps(0),
 	} {
 		d.wantRefusal(words, prm.CmdOpSetHCACap, setCapsIn(capGeneral, block))
 	}

@@ -3,7 +3,6 @@
 package emu
 
 import (
-	"bytes"
 	"errors"
 	"net"
 	"os"
@@ -72,8 +71,8 @@ func TestCorruptFramesAreSentAgain(t *testing.T) {
 }
 
 func TestRNRDelays(t *testing.T) {
-	for code, micros := range map[wire.Syndrome]time.Duration{0: 655360, 1: 10, 2: 20, 3: 30, 4: 40, 5: 60, 12: 640, 14: 1280, 31: 491520} {
-		if got := rnrDelay(wire.RNRNAK | code); got != micros*time.Microsecond {
+	for code, micros := range map[wire.Syndrome]int64{0: 655360, 1: 10, 2: 20, 3: 30, 4: 40, 5: 60, 12: 640, 14: 1280, 31: 491520} {
+		if got := rnrDelay(wire.RNRNAK | code); got.Microseconds() != micros {
 			t.Errorf("code %d is %v", code, got)
 		}
 	}
@@ -82,33 +81,55 @@ func TestRNRDelays(t *testing.T) {
 // FuzzFrames sends a card frames with a right ICRC, while it has requests of its own in
 // flight. Nothing from the wire may crash it, or count as the driver's violation.
 func FuzzFrames(f *testing.F) {
-	for _, opcode := range []wire.Opcode{wire.SendOnly, wire.WriteFirst, wire.ReadRequest, wire.ReadResponseOnly, wire.Acknowledge, wire.FetchAdd, maskedFetchAdd, wire.UD | wire.SendOnly} {
-		f.Add(byte(opcode), byte(0), bytes.Repeat([]byte{0}, 48), tcpFrame([6]byte{}, "192.0.2.9:1", "192.0.2.1:2", 5, nil))
+	p := openRaw(f, "")
+	p.do(prm.CmdOpDestroyMkey, build(16, prm.DestroyMkeyIn.MkeyIndex, p.key>>8)) // a lucky frame could reach the rings
+	at := p.alloc(maxFrame)
+	p.key = p.newKey(at, maxFrame)
+	raw, rc, ud := p.newRQ(p.newCQ(4)), p.newQP(), p.newQP(prm.QPC.St, serviceUD)
+	p.steer(raw)
+	raw.receive(p.data(at, maxFrame))
+	far := &testQueue{driver: &driver{ip: p.ip.Next(), mac: [6]byte{2}}}
+
+	target := slices.Clip(be.AppendUint32(be.AppendUint32(be.AppendUint64(nil, at), p.key), 8))
+	for opcode, body := range map[wire.Opcode][]byte{
+		wire.SendOnly: nil, wire.SendFirst: make([]byte, 1024), wire.WriteOnlyImmediate: append(target, make([]byte, 12)...),
+		wire.ReadRequest: target, wire.ReadResponseOnly: make([]byte, 48), wire.Acknowledge: {0x60, 0, 0, 0},
+		wire.FetchAdd: append(target, make([]byte, 12)...), maskedFetchAdd: append(target, make([]byte, 32)...),
+		wire.UD | wire.SendOnly: be.AppendUint64(nil, testQKey<<32),
+	} {
+		f.Add(byte(opcode), byte(opcode+1), int8(0), body, p.frameTo("80", 5, 10))
 	}
-	f.Fuzz(func(t *testing.T, opcode, psn byte, body, raw []byte) {
-		p := openRaw(t, "")
-		rq := p.newRQ(p.newCQ(4))
-		p.steer(rq)
-		at := p.alloc(maxFrame)
-		rq.receive(p.data(at, maxFrame))
-		far := &testQueue{driver: &driver{ip: p.ip.Next(), mac: [6]byte{2}}}
-		rc, ud := p.newQP(), p.newQP(prm.QPC.St, serviceUD)
+	f.Fuzz(func(t *testing.T, first, second byte, psn int8, body, frame []byte) {
+		p.TB, p.wire = t, nil
 		for _, q := range []*testQueue{rc, ud} {
+			q.do(prm.CmdOp2rstQP, build(16, prm.QP2rstIn.QPN, q.number))
+			q.sent, q.posted = 0, 0
+			clear(q.record)
 			q.connect(far)
-			q.receive(p.data(at, 100))
+			q.receive(p.data(at, 2000))
 		}
 		rc.post(prm.OpcodeRDMARead, 0, remote(0, 0), p.data(at, 44))
 		rc.post(prm.OpcodeAtomicFa, 0, remote(0, 0), words(8, 1), p.data(at, 8))
 		p.step()
-		for _, q := range []*testQueue{rc, ud, rc} {
-			packet := wire.RoCE{Route: wire.Route{DstMAC: p.mac, Src: far.ip, Dst: p.ip}}
-			packet.BTH, packet.Payload = wire.BTH{PKey: 0xffff, DestQP: q.number, PSN: 1<<24 - 5 + uint32(int8(psn))}, body
-			frame := packet.Append(nil)
-			frame[42] = opcode
-			_ = wire.SealRoCE(frame) // too short for its opcode, it goes as it is
-			p.lan.Inject(frame)
+		for i, opcode := range []byte{first, second, first} {
+			for _, q := range []*testQueue{rc, ud} {
+				packet := wire.RoCE{Route: wire.Route{DstMAC: p.mac, Src: far.ip, Dst: p.ip}}
+				packet.BTH, packet.Payload = wire.BTH{PKey: 0xffff, DestQP: q.number, PSN: uint32(1<<24 - 5 + int(psn) + i%2)}, body
+				sealed := packet.Append(nil)
+				sealed[42] = opcode
+				_ = wire.SealRoCE(sealed) // if too short for its opcode, it goes as it is
+				p.lan.Inject(sealed)
+			}
 		}
-		p.lan.Inject(slices.Concat(p.mac[:], raw[min(6, len(raw)):]))
-		p.step()
+		p.lan.Inject(slices.Concat(p.mac[:], frame[min(6, len(frame)):]))
+		for _, r := range []*testRing{rc.sendCQ, rc.recvCQ, ud.recvCQ, raw.recvCQ, p.events} {
+			for r.ready() {
+				if r.next(); r == raw.recvCQ {
+					raw.receive(p.data(at, maxFrame))
+				}
+			}
+		}
+		p.card.WriteRegister(int(p.uar)*cardPage+0x48, p.events.number<<24|p.events.index&mask24)
+		p.check(errors.Join(p.card.Violations()...))
 	})
 }

@@ -50,15 +50,15 @@ func newTable[T interface{ base() *object }](kind string, first, last uint32, li
 
 // Syndromes that real firmware has been seen to give.
 const (
-	syndromeNoMoreQPs = 0x65b500
-	syndromeNoSuchQP  = 0x7ea02d
+	syndromeQPLimit  = 0x65b500
+	syndromeNoSuchQP = 0x7ea02d
 )
 
 // add numbers an item. Numbers are sparse, and not reused before they wrap.
 func (t *table[T]) add(c *Card, item T, uses ...*object) error {
 	if len(t.items) >= t.limit {
 		if t.kind == "QP" {
-			return refuse(badResource, "no more QPs").with(syndromeNoMoreQPs)
+			return refuse(badResource, "no more QPs").with(syndromeQPLimit)
 		}
 		return refuse(limitExceeded, "no more than %d of %s", t.limit, t.kind)
 	}

@@ -254,7 +254,7 @@ func (c *Card) failQP(q *queuePair) {
 	q.requests, q.cursor, q.replies, q.deadline = nil, 0, nil, 0
 	c.startFlushing(&q.flusher)
 	if q.shared != nil {
-		c.raiseFor(prm.EventTypeSRQLastWQE, q.base(), prm.EventQueueTypeQP)
+		c.raiseFor(prm.EventTypeSRQLastWQE, q.base())
 	}
 }
 

@@ -44,7 +44,7 @@ func TestCreationRefusals(t *testing.T) {
 
 func TestQPsRunOutEarly(t *testing.T) {
 	d := open(t, manual, func(d *driver) {
-		d.do(prm.CmdOpSetHCACap, setCapsIn(capGeneral, set(d.caps(capGeneral, 1), prm.CmdHCACap.LogMaxQP, 4)))
+		d.do(prm.CmdOpSetHCACap, setCapsIn(capGeneral, set(d.generalCaps(1), prm.CmdHCACap.LogMaxQP, 4)))
 	})
 	_, in := d.qpIn()
 	for range 14 {
@@ -221,7 +221,7 @@ func TestOverruns(t *testing.T) {
 func TestUARsFollowThePageSize(t *testing.T) {
 	for uar4k, want := range [][2]int{{0x10 << 16, 0x11 << 16}, {0x10 << 12, 0x20 << 12}} {
 		d := enable(t, manual)
-		d.do(prm.CmdOpSetHCACap, setCapsIn(capGeneral, set(d.caps(capGeneral, 1), prm.CmdHCACap.LogUARPageSz, 4, prm.CmdHCACap.UAR4k, uar4k)))
+		d.do(prm.CmdOpSetHCACap, setCapsIn(capGeneral, set(d.generalCaps(1), prm.CmdHCACap.LogUARPageSz, 4, prm.CmdHCACap.UAR4k, uar4k)))
 		d.givePages(d.queryPages(2))
 		d.do(prm.CmdOpInitHCA, make([]byte, 16))
 		for _, offset := range want {

@@ -100,7 +100,8 @@ func TestOneProcessorIsEnough(t *testing.T) {
 	a, b := open(t, Config{}).looped()
 	b.receive()
 	a.post(prm.OpcodeSend, 0)
-	for !a.sendCQ.ready() { // without yielding
+	for ready := false; !ready; { // without yielding
+		ready = a.sendCQ.ready()
 	}
 	a.sendCQ.want(prm.CQEReq)
 }

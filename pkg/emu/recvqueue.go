@@ -150,6 +150,6 @@ func (c *Card) queryRMP(cmd *command) error {
 func (c *Card) checkLimit(rmp *sharedQueue) {
 	if rmp.limit != 0 && c.available(&rmp.receiveQueue) < rmp.limit {
 		rmp.limit = 0
-		c.raiseFor(prm.EventTypeSRQRQLimit, rmp.base(), 0)
+		c.raiseFor(prm.EventTypeSRQRQLimit, rmp.base())
 	}
 }

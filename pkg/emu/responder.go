@@ -89,16 +89,17 @@ func (c *Card) sendReply(q *queuePair) bool {
 
 // reject answers a request that cannot be served, which breaks the connection.
 func (c *Card) reject(q *queuePair, at psn, syndrome wire.Syndrome) {
-	for c.answer(q, at, syndrome); c.sendReply(q); {
+	for c.answer(q, at, syndrome); len(q.replies) > 0; {
+		c.sendReply(q)
 	}
 	switch {
 	case q.state == stateError:
 	case syndrome == wire.NAKRemoteAccess:
 		q.counters.count(prm.QueryQCounterOut.RespRemoteAccessErrors)
-		c.raiseFor(prm.EventTypeWQAccessError, q.base(), prm.EventQueueTypeQP)
+		c.raiseFor(prm.EventTypeWQAccessError, q.base())
 	case syndrome == wire.NAKInvalidRequest:
 		q.counters.count(prm.QueryQCounterOut.RespRemoteInvalidRequest)
-		c.raiseFor(prm.EventTypeWQInvalReqError, q.base(), prm.EventQueueTypeQP)
+		c.raiseFor(prm.EventTypeWQInvalReqError, q.base())
 	}
 	c.failQP(q)
 }
