@@ -1,33 +1,48 @@
 package main
 
+/*
+#include <valgrind/callgrind.h>
+static void instrument(void) { CALLGRIND_START_INSTRUMENTATION; }
+static void dump(void) { CALLGRIND_DUMP_STATS; }
+static void zero(void) { CALLGRIND_ZERO_STATS; }
+*/
+import "C"
+
 import (
-	"encoding/binary"
 	"fmt"
 	"os"
-	"unsafe"
-
-	"golang.org/x/sys/unix"
+	"regexp"
+	"strconv"
 )
 
-// instructionCounter counts what the calling thread runs outside the kernel.
-type instructionCounter struct{ *os.File }
+// dumpVariable names the file after which Callgrind names its dumps.
+const dumpVariable = "BENCH_CALLGRIND_DUMP"
 
-func countInstructions() (instructionCounter, error) {
-	attr := unix.PerfEventAttr{
-		Type: unix.PERF_TYPE_HARDWARE, Config: unix.PERF_COUNT_HW_INSTRUCTIONS, Bits: unix.PerfBitExcludeKernel | unix.PerfBitExcludeHv,
-	}
-	attr.Size = uint32(unsafe.Sizeof(attr))
-	fd, err := unix.PerfEventOpen(&attr, 0, -1, -1, unix.PERF_FLAG_FD_CLOEXEC)
-	if err != nil {
-		return instructionCounter{}, fmt.Errorf("this machine offers no instruction counter: %w", err)
-	}
-	return instructionCounter{os.NewFile(uintptr(fd), "instructions")}, nil
+// underCallgrind returns the command and environment that count a program's instructions. Few virtual machines have a counter.
+func underCallgrind(dump string, program []string) (command, environment []string) {
+	return append([]string{"valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", "--callgrind-out-file=" + dump}, program...),
+		append(os.Environ(), dumpVariable+"="+dump, "GODEBUG=asyncpreemptoff=1", "GOGC=off", "GOMAXPROCS=1")
 }
 
-func (c instructionCounter) read() float64 {
-	var count [8]byte
-	if _, err := c.Read(count[:]); err != nil {
-		panic(err)
+var (
+	dumps   int
+	counted float64
+	summary = regexp.MustCompile(`(?m)^summary: (\d+)`)
+)
+
+// instructions is how many have run so far, without those of counting them.
+func instructions() float64 {
+	C.instrument()
+	C.dump()
+	dumps++
+	name := fmt.Sprint(os.Getenv(dumpVariable), ".", dumps)
+	text, err := os.ReadFile(name)
+	found := summary.FindSubmatch(text)
+	if found == nil {
+		panic(fmt.Sprint("no count in ", name, ": ", err))
 	}
-	return float64(binary.NativeEndian.Uint64(count[:]))
+	n, _ := strconv.ParseFloat(string(found[1]), 64) // digits, by the pattern
+	counted += n
+	C.zero()
+	return counted
 }

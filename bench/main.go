@@ -10,6 +10,7 @@ import (
 	"log"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"time"
 
@@ -26,7 +27,7 @@ var (
 	only      = flag.String("rows", "", "measure only the rows whose names match `REGEXP`")
 	processes = flag.Int("processes", 5, "how many processes to take the median of")
 	perRow    = flag.Duration("time", 120*time.Millisecond, "how long each process spends on each row")
-	counting  = flag.Bool("instructions", false, "count instructions in place of nanoseconds")
+	counting  = flag.Bool("instructions", false, "count instructions, under Callgrind, in place of nanoseconds")
 	child     = flag.Bool("child", false, "measure in this process alone, and print the rows in JSON")
 )
 
@@ -71,11 +72,21 @@ func measureInChildren(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	program, environment := append([]string{self, "-child"}, os.Args[1:]...), os.Environ()
+	if *counting {
+		dir, err := os.MkdirTemp("", "callgrind")
+		if err != nil {
+			return err
+		}
+		defer os.RemoveAll(dir)
+		*processes = 1
+		program, environment = underCallgrind(filepath.Join(dir, "dump"), program)
+	}
 	var runs [][]result
 	for i := range max(1, *processes) {
 		fmt.Fprintf(os.Stderr, "process %d of %d\r", i+1, *processes)
-		command := exec.CommandContext(ctx, self, append([]string{"-child"}, os.Args[1:]...)...)
-		command.Stderr = os.Stderr
+		command := exec.CommandContext(ctx, program[0], program[1:]...)
+		command.Env, command.Stderr = environment, os.Stderr
 		out, err := command.Output()
 		if err != nil {
 			return err

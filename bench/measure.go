@@ -95,19 +95,14 @@ func (r *row) measure(duration time.Duration) (measured result, err error) {
 	}
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	meter := nanoseconds
+	meter, least := nanoseconds, 11
 	if *counting {
-		counter, err := countInstructions()
-		if err != nil {
-			return result{}, err
-		}
-		defer counter.Close()
-		meter = counter.read
+		meter, least, duration = instructions, 3, 0
 	}
 	runtime.GC()
 
 	laps := make([][]float64, len(r.contestants))
-	for deadline := time.Now().Add(duration); len(laps[0]) < 11 || time.Now().Before(deadline); {
+	for deadline := time.Now().Add(duration); len(laps[0]) < least || time.Now().Before(deadline); {
 		for i, c := range r.contestants {
 			cost, err := c.run(r.ops, meter)
 			if err != nil {

@@ -67,7 +67,9 @@ func verbRow(lane *laps.Lane) *row {
 	add(throughCgo, "cgo", peer.Player, peer.LapThroughCgo)
 	peer = verbs.New(lane, verbs.Mode{API: verbs.Direct})
 	add(floor, "floor", peer.Player, peer.Lap)
-	r.check = func() error { return sameBytes(r, w, players) }
+	if !*counting { // it would take minutes under Callgrind
+		r.check = func() error { return sameBytes(r, w, players) }
+	}
 	return r
 }
 

@@ -36,14 +36,12 @@ INLINE void classic_post(struct lane *l, struct shape s, uint64_t first)
 		if (s.verb == COMPARE_SWAP)
 			w->wr.atomic.compare_add = i, w->wr.atomic.swap = i + 1;
 	}
-	struct ibv_send_wr *bad_send;
-	struct ibv_recv_wr *bad_receive;
 	if (s.verb == SHARED_RECEIVE)
-		MUST(!ibv_post_srq_recv(l->srq, l->receives, &bad_receive));
+		MUST(!ibv_post_srq_recv(l->srq, l->receives, &l->bad_receive));
 	else if (s.verb == RECEIVE)
-		MUST(!ibv_post_recv(l->queues->qp, l->receives, &bad_receive));
+		MUST(!ibv_post_recv(l->queues->qp, l->receives, &l->bad_receive));
 	else if (s.verb != EMPTY_POLL)
-		MUST(!ibv_post_send(queue(l, s, first)->qp, l->sends, &bad_send));
+		MUST(!ibv_post_send(queue(l, s, first)->qp, l->sends, &l->bad_send));
 }
 
 INLINE uint64_t classic_poll(struct lane *l, struct shape s)

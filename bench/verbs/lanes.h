@@ -42,8 +42,8 @@ struct lane {
 	struct mlx5_wqe_av av;
 	struct mlx5_cqe64 *completions;
 	uint32_t *cq_record, taken;
-	struct ibv_send_wr sends[MAX_BATCH];
-	struct ibv_recv_wr receives[MAX_BATCH];
+	struct ibv_send_wr sends[MAX_BATCH], *bad_send;
+	struct ibv_recv_wr receives[MAX_BATCH], *bad_receive;
 	struct ibv_sge sges[MAX_BATCH][MAX_SPANS];
 	struct ibv_wc wcs[MAX_BATCH];
 };
@@ -54,7 +54,7 @@ extern uint16_t lengths[CHOICES], order[CHOICES];
 void lane_start(struct lane *l);
 /* Runs operations, and returns the sum of the ids that completed and the bytes received. */
 uint64_t lane_lap(struct lane *l, uint64_t first, uint64_t end);
-/* The two halves of one batch, for a caller that goes through cgo for each verb. */
+/* The two halves of one batch, for a caller that goes through cgo. */
 void lane_post(struct lane *l, uint64_t first);
 uint64_t lane_poll(struct lane *l);
 

@@ -98,14 +98,3 @@ func New(ours *laps.Lane, mode Mode) *Lane {
 func (l *Lane) Lap(first, end uint64) uint64 {
 	return uint64(C.lane_lap(l.c, C.uint64_t(first), C.uint64_t(end)))
 }
-
-// LapThroughCgo is Lap as a Go program that wraps libibverbs runs it: with one cgo call to post, and one to poll.
-func (l *Lane) LapThroughCgo(first, end uint64) (sum uint64) {
-	for i := first; i < end; i += uint64(l.c.shape.batch) {
-		if l.c.shape.verb != C.EMPTY_POLL {
-			C.lane_post(l.c, C.uint64_t(i))
-		}
-		sum += uint64(C.lane_poll(l.c))
-	}
-	return sum
-}
