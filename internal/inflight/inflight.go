@@ -14,6 +14,7 @@ type Queue struct {
 	Sends    *Sends    // nil if it has none
 	Receives *Receives // nil if it has none
 	Borrowed bool      // Receives is a shared queue's, which outlives this one
+	Lender   *Queue    // that shared queue
 	Domain   *hca.Domain
 
 	// Index is the user index that the card repeats in each completion. Attaching sets it.

@@ -196,3 +196,22 @@ func TestNetworkFaults(t *testing.T) {
 	patient.reconnect(t)
 	porttest.Check(t, patient.write(t, 2))
 }
+
+// A shared queue's receive that failed stays in the ring through a reset. It must fail neither queue.
+func TestResetLeavesSharedFailure(t *testing.T) {
+	p := attach(t, newCard(t, emu.Config{}))
+	shared := must(p.NewCQ(t.Context(), cq.Config{}))(t)
+	pool := must(p.NewSRQ(t.Context(), qp.SRQConfig{CQ: shared}))(t)
+	l := newLink(t, p, p, qp.Config{SRQ: pool})
+	porttest.Check(t, errors.Join(pool.Recv(1, l.remote.Span(0, 100)), l.near.Send(2, l.local.Span(0, 101), 0)))
+	pool.RingRecv()
+	l.near.Ring()
+	if _, err := porttest.Next(t, l.near.CQ()); !errors.Is(err, cq.RemoteInvalid) {
+		t.Fatal(err)
+	}
+	l.reconnect(t)
+	if _, err := porttest.Next(t, shared); !errors.Is(err, cq.LocalLength) {
+		t.Fatal(err)
+	}
+	porttest.Check(t, errors.Join(l.far.Err(), pool.Err(), l.write(t, 3)))
+}

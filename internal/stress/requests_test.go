@@ -315,9 +315,6 @@ func (s *simulation) arrived(d *side, done cq.Completion) {
 func (s *simulation) failed(h *host, failure *cq.Error) {
 	d := h.sides[failure.Queue] // none if it is the shared queue's flush
 	if failure.Op.IsRecv() {
-		if _, pooled := h.pooled[failure.ID]; pooled && (d == nil || !d.conn.excused) && h.pool.Err() != nil {
-			d = nil
-		}
 		s.endReceive(h, d, failure.ID)
 	} else {
 		d = s.sideOf(h, failure.Queue)

@@ -169,7 +169,7 @@ func (s *simulation) turn() {
 	case dice < 750:
 		s.step(h, time.Duration(s.random.Int64N(int64(ackTimeout/16))))
 	default:
-		s.poll(h, h.cqs[s.random.IntN(2)], 1<<s.random.IntN(9))
+		porttest.Check(s.t, s.poll(h, h.cqs[s.random.IntN(2)], 1<<s.random.IntN(9)))
 	}
 }
 

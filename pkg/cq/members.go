@@ -169,8 +169,8 @@ func (c *Queue) flush(w *inflight.Queue) error {
 }
 
 // Forget is for package qp, and the owner. It removes the completions that a work
-// queue has left in the ring, but for those of a shared receive queue, by moving
-// older entries up over them. The card must have finished with the work queue.
+// queue has left in the ring, by moving older entries up over them. Those of a shared
+// receive queue stay, and pass to that. The card must have finished with the work queue.
 func (c *Queue) Forget(w *inflight.Queue) {
 	first := c.taken()
 	end := first
@@ -181,7 +181,11 @@ func (c *Queue) Forget(w *inflight.Queue) {
 	for count := end - 1; count != first-1; count-- {
 		e := c.at(count)
 		sent := e.kind() == prm.CQEReq || e.kind() == prm.CQEReqErr
-		if be.Swap32(e.userIndex)&c.mask == w.Index&c.mask && (sent || !w.Borrowed) {
+		its := be.Swap32(e.userIndex)&c.mask == w.Index&c.mask
+		if its && !sent && w.Borrowed { // so that a failure is not taken for one of its next life
+			e.userIndex, its = be.Swap32(w.Lender.Index), false
+		}
+		if its {
 			removed++
 		} else if to := count + removed; to != count {
 			copy(c.whole(to), c.whole(count))

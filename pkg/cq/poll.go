@@ -213,6 +213,12 @@ func (c *Queue) deliver(e *entry, queue *inflight.Queue, slot uint32) Syndrome {
 // blame completes the account of a failed request, and shuts its queue.
 func blame(queue *inflight.Queue, id uint64, failure *Error) error {
 	failure.ID = id
+	if queue.Sends == nil && queue.Receives.Shared { // left by a queue pair that has since been reset
+		if failure.Syndrome == Flushed {
+			failure.Cause = ErrQueueFailed
+		}
+		return failure
+	}
 	if failure.Syndrome != Flushed {
 		queue.Fail(failure, false)
 		return failure

@@ -93,7 +93,7 @@ func (q *pair) create(ctx context.Context, service uint64, config Config, start 
 	}
 	ringSize, slotSize := recvGeometry(config.RecvDepth, config.RecvSpans)
 	if config.SRQ != nil {
-		q.queue.Receives, q.queue.Borrowed = &config.SRQ.receives, true
+		q.queue.Receives, q.queue.Borrowed, q.queue.Lender = &config.SRQ.receives, true, &config.SRQ.queue
 		spec.Uses = append(spec.Uses, config.SRQ.object)
 	} else {
 		spec.Buffers = append(spec.Buffers, ringSize)
