@@ -3,7 +3,6 @@ package ibsim
 import (
 	"fmt"
 	"slices"
-	"time"
 )
 
 // Frame is a MAD with its addresses. There is no GRH, SL, P_Key or Q_Key.
@@ -56,11 +55,8 @@ func (f *Frame) isAdministrationRMPP() bool {
 // simulator without one.
 func (c *Conn) Send(frames []Frame) error {
 	frames = slices.DeleteFunc(frames, func(f Frame) bool { return f.isAdministrationRMPP() && f.MAD()[offRMPP+1] != rmppData })
-	if err := c.data.SetWriteDeadline(time.Now().Add(controlTimeout)); err != nil {
-		return fmt.Errorf("ibsim: %w", err)
-	}
 	for len(frames) > 0 {
-		n, err := send(c.data, frames)
+		n, err := c.data.send(frames)
 		if err != nil {
 			return fmt.Errorf("ibsim: %w", err)
 		}
@@ -73,7 +69,7 @@ func (c *Conn) Send(frames []Frame) error {
 // notices of lost packets are dropped, as a fabric sends none.
 func (c *Conn) Receive(frames []Frame) (int, error) {
 	for {
-		n, err := receive(c.data, frames)
+		n, err := c.data.receive(frames)
 		if err != nil {
 			return 0, fmt.Errorf("ibsim: %w", err)
 		}

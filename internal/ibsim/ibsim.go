@@ -36,7 +36,7 @@ var errRefused = errors.New("refused")
 
 // Conn is an attachment to one node.
 type Conn struct {
-	data  *net.UnixConn
+	data  *dataSocket
 	close func() error
 
 	mu      sync.Mutex // one control request at a time
@@ -59,7 +59,7 @@ func Dial(name, node string) (_ *Conn, err error) {
 		return nil, fmt.Errorf("ibsim: no simulator runs with IBSIM_SOCKNAME=%q: %w", name, errors.Unwrap(err))
 	}
 	// The simulator exits if this socket is missing when it is told of it.
-	if c.data, err = net.ListenUnixgram("unixgram", address("in", id)); err != nil {
+	if c.data, err = listen(address("in", id)); err != nil {
 		return nil, errors.Join(err, c.control.Close())
 	}
 	hello := make([]byte, 12+nodeNameSize) // id, QP, is-SM, node
@@ -77,7 +77,7 @@ func Dial(name, node string) (_ *Conn, err error) {
 		_, _ = c.ask(controlDisconnect, nil) // frees the slot, if the simulator is still there
 		return errors.Join(c.control.Close(), c.data.Close())
 	})
-	if err := connect(c.data, address("out", c.slot)); err != nil {
+	if err := c.data.connect(address("out", c.slot)); err != nil {
 		return nil, errors.Join(fmt.Errorf("ibsim: %w", err), c.Close())
 	}
 	return c, nil

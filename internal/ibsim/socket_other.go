@@ -7,6 +7,10 @@ import (
 	"net"
 )
 
-func connect(*net.UnixConn, *net.UnixAddr) error  { return errors.ErrUnsupported }
-func receive(*net.UnixConn, []Frame) (int, error) { return 0, errors.ErrUnsupported }
-func send(*net.UnixConn, []Frame) (int, error)    { return 0, errors.ErrUnsupported }
+type dataSocket struct{}
+
+func listen(*net.UnixAddr) (*dataSocket, error)  { return nil, errors.ErrUnsupported }
+func (*dataSocket) connect(*net.UnixAddr) error  { return errors.ErrUnsupported }
+func (*dataSocket) send([]Frame) (int, error)    { return 0, errors.ErrUnsupported }
+func (*dataSocket) receive([]Frame) (int, error) { return 0, errors.ErrUnsupported }
+func (*dataSocket) Close() error                 { return nil }
