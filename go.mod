@@ -16,7 +16,10 @@ require (
 	pgregory.net/rapid v1.3.0
 )
 
-require golang.org/x/net v0.64.0
+require (
+	github.com/anishathalye/porcupine v1.3.1
+	golang.org/x/net v0.64.0
+)
 
 require (
 	github.com/beorn7/perks v1.0.1 // indirect
