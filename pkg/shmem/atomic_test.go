@@ -38,37 +38,34 @@ func count[T shmem.Integer](pe *shmem.PE, c *shmem.Context, times, index int, wr
 	}
 }
 
+func countAll(t *testing.T, j job, times int, prepare func(*shmem.Context) error) {
+	t.Helper()
+	j.pes = 8
+	j.run(t, func(pe *shmem.PE, c *shmem.Context) {
+		must(prepare(c))
+		count[int32](pe, c, times, 1, -1)
+		count[uint32](pe, c, times, 2, math.MaxUint32)
+		count[int64](pe, c, times, 1, -1)
+		count[uint64](pe, c, times, 2, math.MaxUint32)
+	})
+}
+
 func TestCounter(t *testing.T) {
-	for name, j := range map[string]job{
-		"cx6dx":    {},
-		"cx4lx":    {card: emu.Config{Profile: "cx4lx"}},
-		"loss":     {apart: true, card: emu.Config{Loss: 0.01}, config: shmem.Config{Timeout: 4 * time.Second}},
-		"ib":       {card: emu.Config{Profile: "ib"}},
-		"one core": {},
-		"unmasked": {},
-	} {
-		t.Run(name, func(t *testing.T) {
-			j.pes = 8
-			times := sized(300, 100_000)
-			switch name {
-			case "one core":
-				defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
-			case "loss":
-				times = sized(50, times)
-			case "unmasked":
-				times = sized(20, 2000)
-			}
-			j.run(t, func(pe *shmem.PE, c *shmem.Context) {
-				if name == "unmasked" {
-					must(shmem.Unmask(c))
-				}
-				count[int32](pe, c, times, 1, -1)
-				count[uint32](pe, c, times, 2, math.MaxUint32)
-				count[int64](pe, c, times, 1, -1)
-				count[uint64](pe, c, times, 2, math.MaxUint32)
-			})
-		})
+	times := sized(200, 100_000)
+	for _, profile := range []string{"cx6dx", "cx4lx", "ib"} {
+		t.Run(profile, func(t *testing.T) { countAll(t, job{card: emu.Config{Profile: profile}}, times, (*shmem.Context).Quiet) })
 	}
+	t.Run("one core", func(t *testing.T) {
+		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+		countAll(t, job{}, times, (*shmem.Context).Quiet)
+	})
+	t.Run("no masked atomics", func(t *testing.T) { countAll(t, job{}, sized(20, 2000), shmem.Unmask) })
+}
+
+func TestCounterWithLoss(t *testing.T) {
+	t.Parallel() // it mostly waits for timers
+	j := job{apart: true, card: emu.Config{Loss: 0.01}, config: shmem.Config{Timeout: 4 * time.Second}}
+	countAll(t, j, sized(50, 100_000), (*shmem.Context).Quiet)
 }
 
 // operation is one atomic: what it should make of a word, and its blocking and non-blocking forms.

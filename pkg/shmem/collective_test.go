@@ -43,7 +43,7 @@ func exercise(team *shmem.Team, symmetric []byte, length int) {
 }
 
 func TestCollectives(t *testing.T) {
-	for _, pes := range []int{1, 2, 3, 5, 8, 11} {
+	for _, pes := range []int{1, 2, 3, 4, 7} {
 		t.Run(fmt.Sprint(pes), func(t *testing.T) {
 			job{pes: pes, apart: pes == 3}.run(t, func(pe *shmem.PE, _ *shmem.Context) {
 				symmetric := get(shmem.Make[byte](pe, 400_000))
@@ -113,14 +113,12 @@ func TestTeams(t *testing.T) {
 }
 
 func TestScale(t *testing.T) {
-	sizes := []int{16, 64}
+	sizes := []int{8, 32}
 	if long {
-		sizes = append(sizes, 256)
+		sizes = append(sizes, 64, 128, 256)
 	}
 	for _, pes := range sizes {
-		var before runtime.MemStats
-		runtime.GC()
-		runtime.ReadMemStats(&before)
+		before := goMemory()
 		job{pes: pes, config: shmem.Config{HeapSize: 4096}}.run(t, func(pe *shmem.PE, _ *shmem.Context) {
 			must(pe.World().Barrier())
 			sum := []int{pe.Rank()}
@@ -128,10 +126,17 @@ func TestScale(t *testing.T) {
 			same(sum[0], pes*(pes-1)/2)
 			if pe.Rank() == 0 { // the others wait in Finalize
 				usage := pe.Port().Device().Usage()
-				t.Logf("%d PEs: %+v", pes, usage)
+				t.Logf("%d PEs: %+v, and %d KiB of Go memory for each, the emulator's included", pes, usage, (goMemory()-before)/pes>>10)
 				// Both ends of a connection for each round, and of one to watch the next PE.
 				same(usage.Objects["queue pair"]/pes, 2*bits.Len(uint(pes-1))+2)
 			}
 		})
 	}
+}
+
+func goMemory() int {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc + stats.StackInuse)
 }

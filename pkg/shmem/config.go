@@ -19,7 +19,7 @@ import (
 // Defaults and limits of a [Config].
 const (
 	DefaultHeapSize   = 64 << 20
-	DefaultTimeout    = 4 * time.Second
+	DefaultTimeout    = 8 * time.Second
 	DefaultQueueDepth = 112 // with the slack that a send ring needs, 8 KiB
 	MaxPEs            = 1 << rankBits
 
@@ -44,8 +44,8 @@ type Config struct {
 	// HeapSize is the bytes in the symmetric heap, which must be the same on every PE.
 	// The default is SHMEM_SYMMETRIC_SIZE, or else [DefaultHeapSize].
 	HeapSize int
-	// Timeout is how long a PE's card may be silent before the PE counts as dead. A lost
-	// packet that no other follows is sent again after an eighth of it.
+	// Timeout is the longest that a PE's card can be silent before the PE counts as dead. A
+	// card may give up on it after a quarter of that, and repeats a lost packet after a 32nd.
 	Timeout time.Duration
 	// QueueDepth is how many requests a context may have in flight to one PE.
 	QueueDepth int

@@ -13,9 +13,9 @@ import (
 // connection describes our end of one. A nil queue gives it one of its own.
 func (p *PE) connection(queue *pooledQueue, depth int, message any) rdma.Config {
 	config := rdma.Config{
-		QP:          qp.Config{Domain: p.domain, SendDepth: depth, RecvDepth: recvDepth, AckTimeout: p.config.Timeout / 8},
+		QP:          qp.Config{Domain: p.domain, SendDepth: depth, RecvDepth: recvDepth, AckTimeout: p.config.Timeout / 32},
 		Data:        p.directory.secret.seal(message),
-		Timeout:     3 * p.config.Timeout,
+		Timeout:     2 * p.config.Timeout,
 		PeerTimeout: -1, // watching one PE each is enough
 	}
 	if queue != nil {

@@ -23,15 +23,31 @@ func (p *PE) startWatch() error {
 	if err != nil {
 		return err
 	}
-	p.workers.Go(func() {
-		for p.sleep(p.config.Timeout / 8) {
-			if c.probe(l) != nil || c.await(l) != nil {
-				return
-			}
-		}
-	})
+	p.workers.Go(func() { _ = p.watch(c, l) }) // the error is the job's
 	return nil
 }
+
+// watch keeps time itself, since a card may take four times as long to give up as it is asked
+// to. It counts ticks and not seconds, so that a pause of this process is not held against the other.
+func (p *PE) watch(c *Context, l *link) error {
+	const ticks = 16
+	for silent := 0; p.sleep(p.config.Timeout / ticks); {
+		err := c.poll(l.cq)
+		if silent++; err == nil && l.done == l.posted {
+			silent, err = 0, c.probe(l)
+		}
+		if err != nil {
+			return err
+		}
+		if silent == ticks {
+			return p.suspect(l.rank, fmt.Errorf("its card has been silent for %v", p.config.Timeout))
+		}
+	}
+	return nil
+}
+
+// newsTime is how long news is given to spread.
+func (p *PE) newsTime() time.Duration { return max(time.Second, p.config.Timeout/8) }
 
 // sleep reports whether the job is still running after some time.
 func (p *PE) sleep(d time.Duration) bool {
@@ -52,7 +68,7 @@ func (p *PE) suspect(rank int, cause error) error {
 		return p.end(obituary{rank, left}, &PEError{rank, cause})
 	}
 	// That PE may have gone because of another, whose name is on its way here. Or it has just got out of Finalize.
-	if p.sleep(p.config.Timeout/4) && p.finalizing.Load() {
+	if p.sleep(p.newsTime()) && p.finalizing.Load() {
 		p.sleep(p.config.Timeout)
 	}
 	return p.end(obituary{rank, lost}, &PEError{rank, fmt.Errorf("%w: %w", ErrLost, cause)})
@@ -78,7 +94,7 @@ type obituary struct {
 
 func (p *PE) end(news obituary, cause error) error {
 	p.ending.Do(func() {
-		ctx, cancel := context.WithTimeout(p.alive, p.config.Timeout/4)
+		ctx, cancel := context.WithTimeout(p.alive, p.newsTime())
 		defer cancel()
 		var telling sync.WaitGroup
 		for places := 1; places < p.size; places *= 2 {

@@ -112,6 +112,7 @@ func block(pe *shmem.PE, word *int64, culprit int) (err error) {
 }
 
 func TestDeathIsNamed(t *testing.T) {
+	t.Parallel()
 	const culprit = 4
 	var (
 		cut     atomic.Pointer[hca.MAC]
@@ -124,7 +125,7 @@ func TestDeathIsNamed(t *testing.T) {
 		return mac == nil || !bytes.Equal(frame[:6], mac[:]) && !bytes.Equal(frame[6:12], mac[:])
 	})()
 	started.Add(6)
-	j := job{pes: 6, apart: true, card: emu.Config{LAN: lan}, config: shmem.Config{Timeout: shmem.DefaultTimeout}}
+	j := job{pes: 6, apart: true, card: emu.Config{LAN: lan}, config: shmem.Config{Timeout: time.Duration(sized(2, 8)) * time.Second}}
 	failures := j.start(t, func(pe *shmem.PE) error {
 		word, err := shmem.New[int64](pe)
 		if started.Done(); err != nil {
