@@ -53,7 +53,9 @@ func countAll(t *testing.T, j job, times int, prepare func(*shmem.Context) error
 func TestCounter(t *testing.T) {
 	times := sized(200, 100_000)
 	for _, profile := range []string{"cx6dx", "cx4lx", "ib"} {
-		t.Run(profile, func(t *testing.T) { countAll(t, job{card: emu.Config{Profile: profile}}, times, (*shmem.Context).Quiet) })
+		t.Run(profile, func(t *testing.T) {
+			countAll(t, job{card: emu.Config{Profile: profile}}, times, (*shmem.Context).Quiet)
+		})
 	}
 	t.Run("one core", func(t *testing.T) {
 		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))

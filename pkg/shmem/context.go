@@ -17,6 +17,7 @@ type Context struct {
 	links        []*link // by PE; nil until connected
 	base, size   uintptr // of the heap
 	sink8, sink4 hca.Span
+	region       *hca.Region
 
 	pe       *PE
 	observer func(Call)
@@ -39,7 +40,7 @@ func (p *PE) newContext(observer func(Call)) *Context {
 	return &Context{
 		links: make([]*link, p.size), base: startOf(p.heap), size: uintptr(len(p.heap)),
 		sink8: p.region.Span(p.layout.sink, 8), sink4: p.region.Span(p.layout.sink, 4),
-		pe: p, observer: observer, queues: queuePool{pe: p, depth: p.config.QueueDepth},
+		region: p.region, pe: p, observer: observer, queues: queuePool{pe: p, depth: p.config.QueueDepth},
 	}
 }
 

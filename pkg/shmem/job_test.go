@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
 	"reflect"
 	"runtime"
@@ -17,7 +16,6 @@ import (
 
 	"github.com/mlx5/mlx5/internal/porttest"
 	"github.com/mlx5/mlx5/pkg/emu"
-	"github.com/mlx5/mlx5/pkg/hca"
 	"github.com/mlx5/mlx5/pkg/port"
 	"github.com/mlx5/mlx5/pkg/shmem"
 )
@@ -51,15 +49,11 @@ func (j job) start(t *testing.T, program func(*shmem.PE) error) []error {
 	c.HeapSize, c.Timeout = cmp.Or(c.HeapSize, 512<<10), cmp.Or(c.Timeout, 30*time.Second)
 	c.Store, c.Size, j.card.LAN = cmp.Or(c.Store, shmem.NewMemoryStore(j.pes)), j.pes, cmp.Or(j.card.LAN, emu.NewLAN())
 	var running sync.WaitGroup
-	failures, neighbours := make([]error, j.pes), map[netip.Addr]hca.MAC{}
-	for rank := range j.pes {
-		neighbours[port.LinkLocal(hca.MAC{2, 5: byte(rank)})] = hca.MAC{2, 5: byte(rank)}
-	}
+	failures := make([]error, j.pes)
 	for c.Rank = range j.pes {
 		if c.Port == nil || j.apart {
 			j.card.Seed++
-			j.card.MAC = []byte{2, 0, 0, 0, 0, byte(c.Rank)}
-			c.Port, _ = porttest.Open(t, j.card, port.Config{Neighbours: neighbours})
+			c.Port, _ = porttest.Open(t, j.card, port.Config{})
 		}
 		own := c
 		running.Go(func() { failures[own.Rank] = own.Run(ctx, program) })

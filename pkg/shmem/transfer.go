@@ -34,12 +34,24 @@ func GetValue[T any](c *Context, src *T, pe int) (value T, err error) {
 // Put copies src, which may be any memory, to the start of the symmetric dst on a PE.
 // When it returns, src may be changed. Large puts are fastest from the symmetric heap.
 func Put[T any](c *Context, dst, src []T, pe int) error {
-	return c.putSlice("Put", startOf(dst), bytesOf(src), len(dst), len(src), pe, blocking)
+	size := len(src) * sizeOf[T]()
+	if len(src) <= len(dst) && size <= longestInline && c.putInline(startOf(dst), bytesOf(src), pe) {
+		return nil
+	}
+	return c.observed(c.now(), "Put", pe, size, putSlice(c, dst, src, pe, blocking))
 }
 
 // PutNBI is Put that does not wait for the card to read src, which must stay as it is until the next Quiet.
 func PutNBI[T any](c *Context, dst, src []T, pe int) error {
-	return c.putSlice("PutNBI", startOf(dst), bytesOf(src), len(dst), len(src), pe, nonBlocking)
+	size := len(src) * sizeOf[T]()
+	switch {
+	case len(src) > len(dst):
+	case size <= longestInline && c.putInline(startOf(dst), bytesOf(src), pe):
+		return nil
+	case c.putDirect(startOf(dst), startOf(src), size, pe):
+		return nil
+	}
+	return c.observed(c.now(), "PutNBI", pe, size, putSlice(c, dst, src, pe, nonBlocking))
 }
 
 // Get copies the symmetric src on a PE to the start of dst, which may be any memory.
@@ -137,10 +149,7 @@ func putSignal[T any](c *Context, dst, src []T, s Signal, pe int, mode mode) err
 	if _, err := c.checkWords(addressOf(s.Word), 8, 1); err != nil {
 		return err
 	}
-	if err := checkRoom(len(dst), len(src)); err != nil {
-		return err
-	}
-	if err := c.put(startOf(dst), bytesOf(src), pe, mode); err != nil {
+	if err := putSlice(c, dst, src, pe, mode); err != nil {
 		return err
 	}
 	// No fence: a connection's atomics never overtake its earlier writes.
@@ -152,24 +161,32 @@ type mode bool
 
 const blocking, nonBlocking mode = true, false
 
-func (c *Context) putSlice(name string, to uintptr, data []byte, room, count, pe int, mode mode) error {
-	if l, at := c.shortCut(to, uintptr(len(data)), pe); l != nil && count <= room {
-		if len(data) <= longestInline {
-			if l.qp.WriteInline(0, data, at, 0) == nil {
-				l.sent()
-				return nil
-			}
-		} else if from, inHeap := c.offsetOf(startOf(data), len(data)); inHeap && mode == nonBlocking &&
-			l.qp.Write(0, c.pe.region.Span(from, len(data)), at, 0) == nil {
-			l.sent()
-			return nil
-		}
+func putSlice[T any](c *Context, dst, src []T, pe int, mode mode) error {
+	if err := checkRoom(len(dst), len(src)); err != nil {
+		return err
 	}
-	start, err := c.now(), checkRoom(room, count)
-	if err == nil {
-		err = c.put(to, data, pe, mode)
+	return c.put(startOf(dst), bytesOf(src), pe, mode)
+}
+
+// putInline is the short cut for a few bytes. It reports whether it could be taken.
+func (c *Context) putInline(to uintptr, data []byte, pe int) bool {
+	l, at := c.shortCut(to, uintptr(len(data)), pe)
+	if l == nil || l.qp.WriteInline(0, data, at, 0) != nil {
+		return false
 	}
-	return c.observed(start, name, pe, len(data), err)
+	l.sent()
+	return true
+}
+
+// putDirect is the short cut from heap to heap.
+func (c *Context) putDirect(to, from uintptr, length, pe int) bool {
+	l, at := c.shortCut(to, uintptr(length), pe)
+	offset, inHeap := c.offsetOf(from, length)
+	if l == nil || !inHeap || l.qp.Write(0, c.region.Span(offset, length), at, 0) != nil {
+		return false
+	}
+	l.sent()
+	return true
 }
 
 func (c *Context) put(to uintptr, data []byte, pe int, mode mode) error {
@@ -211,7 +228,7 @@ func (c *Context) direct(l *link, verb verb, offset int, at hca.Remote, length i
 	for done := 0; done < length; {
 		n := min(hca.MaxMessage, length-done)
 		err := c.post(l, &request{
-			verb: verb, local: c.pe.region.Span(offset+done, n), remote: at.Add(done),
+			verb: verb, local: c.region.Span(offset+done, n), remote: at.Add(done),
 			awaited: mode == blocking, flushed: verb == write || mode == nonBlocking,
 		})
 		if err != nil {

@@ -6,6 +6,8 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/mlx5/mlx5/internal/laps"
+	"github.com/mlx5/mlx5/internal/porttest"
 	"github.com/mlx5/mlx5/pkg/shmem"
 )
 
@@ -144,4 +146,36 @@ func TestObserver(t *testing.T) {
 	if bad := calls[5]; bad.Target != 5 || bad.Bytes != 4 || bad.Err == nil || bad.Start.Before(calls[4].Start) || calls[6].Duration <= 0 {
 		t.Errorf("saw %+v", calls[4:7])
 	}
+}
+
+// The emulator allocates, so it stands still while this counts.
+func TestPostingAllocatesNothing(t *testing.T) {
+	const depth, runs = 1008, 100
+	stand, err := laps.NewStand(t.Context())
+	porttest.Check(t, err)
+	defer stand.Close()
+	var (
+		pe    *shmem.PE
+		words []int64
+	)
+	porttest.Check(t, stand.Running(t.Context(), func() (err error) {
+		if pe, err = (shmem.Config{Port: stand.Port, HeapSize: 1 << 16, QueueDepth: depth}).Init(t.Context()); err != nil {
+			return err
+		}
+		if words, err = shmem.Make[int64](pe, 512); err != nil {
+			return err
+		}
+		return errors.Join(errorOf(shmem.GetValue(pe.Context(), &words[0], 0)), pe.Context().Quiet())
+	}))
+	c := pe.Context()
+	allocations := testing.AllocsPerRun(runs, func() {
+		var local [40]int64
+		porttest.Check(t, errors.Join(
+			shmem.PutValue(c, &words[0], 1, 0), shmem.Put(c, words, local[:20], 0), shmem.Put(c, words, local[:], 0), c.Fence(),
+			shmem.PutNBI(c, words, words[256:], 0), shmem.AtomicInc(c, &words[0], 0), shmem.AtomicXor(c, &words[0], 1, 0)))
+	})
+	if allocations != 0 {
+		t.Errorf("%v allocations", allocations)
+	}
+	porttest.Check(t, stand.Running(t.Context(), pe.Finalize))
 }
