@@ -64,7 +64,7 @@ func (c *Context) Close() error {
 	err := c.Quiet()
 	c.closed = true
 	clear(c.links)
-	return errors.Join(err, c.pe.owned.closeEach(connections), c.queues.close(), c.staging.close())
+	return errors.Join(err, c.pe.owned.closeEach(connections), c.queues.close(), c.closeBuffer())
 }
 
 func (c *Context) err() error {

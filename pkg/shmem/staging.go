@@ -64,7 +64,7 @@ func (s *staging) oldValue(q *qp.RC, offset, size int) uint64 {
 	return q.Old64(s.buffer.Bytes()[offset:])
 }
 
-func (s *staging) close() error {
+func (s *staging) closeBuffer() error {
 	if s.buffer == nil {
 		return nil
 	}
