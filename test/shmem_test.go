@@ -14,12 +14,13 @@ import (
 )
 
 // isolated wraps a script so that it has no network but loopback, and leaves no process behind.
+// The second address makes a second host for Hydra, and without it Slurm's getaddrinfo finds no IPv4.
 func isolated(script string) string {
-	unshare := "unshare --net --uts --pid --fork --kill-child --mount-proc"
+	unshare := "timeout -s KILL 240 unshare --net --uts --pid --fork --kill-child --mount-proc"
 	if os.Geteuid() != 0 {
 		unshare += " --map-root-user"
 	}
-	return fmt.Sprintf("%s sh -e <<'END'\nip link set lo up\nexport MLX5_DEVICE=emu,lan=$PWD/lan\n{\n%s\n} </dev/null\nEND", unshare, script)
+	return fmt.Sprintf("%s sh -e <<'END'\nip link set lo up\nip addr add 127.0.0.2/8 dev lo\nexport MLX5_DEVICE=emu,lan=$PWD/lan\n{\n%s\n} </dev/null\nEND", unshare, script)
 }
 
 var shmemExamples = map[string]string{
@@ -50,7 +51,7 @@ func shmemUnderHydra(t *testing.T) { //nolint:thelper // it is a test's body
 
 	// Two pretend hosts have two functions each. Every PE must take the one at its local rank.
 	const devices = "emu:cx4lx,lan=$PWD/lan,emu:cx6dx,lan=$PWD/lan"
-	twoHosts := "ip addr add 127.0.0.2/8 dev lo\nMLX5_DEVICE=" + devices + " mpiexec.hydra -launcher fork -iface lo -hosts "
+	twoHosts := "MLX5_DEVICE=" + devices + " mpiexec.hydra -launcher fork -iface lo -hosts "
 	rig.Contains(t, host.Run(t, isolated(twoHosts+"127.0.0.1:2,127.0.0.2:2 gups -updates 500")), "on emu:cx4lx: ok")
 	rig.Contains(t, host.Fail(t, isolated(twoHosts+"127.0.0.1:3 -disable-auto-cleanup gups")), "at least 3 PEs but 2 devices", "PE 2 has failed")
 }

@@ -197,6 +197,8 @@ func TestMismatchEndsTheJob(t *testing.T) {
 
 func TestFailureToStart(t *testing.T) {
 	p, _ := porttest.Open(t, emu.Config{}, port.Config{})
+	get(p.Management(t.Context()))
+	before := p.Device().Usage().Objects
 	for name, odd := range map[string]shmem.Config{"no such profile": {Device: "emu:none", HeapSize: 64}, "another heap": {Port: p, HeapSize: 128}} {
 		store, failures := shmem.NewMemoryStore(3), make([]error, 3)
 		var running sync.WaitGroup
@@ -214,8 +216,10 @@ func TestFailureToStart(t *testing.T) {
 			t.Errorf("%s: %v", name, failures[1])
 		}
 	}
-	if left := p.Device().Usage().Objects; left["protection domain"] > 2 || left["queue pair"] > 1 {
-		t.Errorf("more than the port's own is left: %v", left)
+	for _, kind := range []string{"protection domain", "region", "completion queue", "queue pair"} {
+		if left := p.Device().Usage().Objects[kind] - before[kind]; left != 0 {
+			t.Errorf("%d of the kind %q are left", left, kind)
+		}
 	}
 }
 
@@ -242,15 +246,14 @@ func TestOnlyTheJobCanConnect(t *testing.T) {
 func TestConnectingNeedsNothingOfTheTarget(t *testing.T) {
 	var done atomic.Bool
 	job{pes: 2, apart: true}.run(t, func(pe *shmem.PE, _ *shmem.Context) {
-		word := get(shmem.New[int64](pe))
+		queues := func() int { return pe.Port().Device().Usage().Objects["completion queue"] }
+		before, word := queues(), get(shmem.New[int64](pe))
 		if pe.Rank() == 0 {
 			for !done.Load() {
 				time.Sleep(time.Millisecond)
 			}
 			same(*word, 20)
-			if queues := pe.Port().Device().Usage().Objects["completion queue"]; queues > 6 {
-				must(fmt.Errorf("%d completion queues: closed connections keep their room", queues))
-			}
+			same(queues(), before) // closed connections have given up their room
 			return
 		}
 		defer done.Store(true)
