@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -77,15 +78,22 @@ func shmemBesideOpenMPI(t *testing.T) { //nolint:thelper // it is a test's body
 	host.Run(t, "oshcc -O2 -Wall -Werror -o twin "+filepath.Join(rig.Root(), "test/testdata/shmem_sequence.c"))
 	// With its memory patcher, every Open MPI process crashes at exit.
 	const oshrun = "oshrun --allow-run-as-root --oversubscribe --mca memory ^patcher --mca oob_tcp_if_include lo --mca btl self,vader -x UCX_TLS=sm,self"
-	const pes, seed, steps = 5, 1, 400
+	const pes, seed, steps = 5, 4, 400 // with this seed, every operation comes up
 	host.Run(t, isolated(fmt.Sprintf("%s -n %d ./twin %d theirs", oshrun, pes, seed)))
 	host.Run(t, isolated(fmt.Sprintf("mpiexec.hydra -n %d shmemsequence %d ours", pes, seed)))
+	digests := func(log string, rank int) []string {
+		text, err := os.ReadFile(filepath.Join(host.Dir, fmt.Sprint(log, ".", rank)))
+		if err != nil {
+			t.Fatal(err)
+		}
+		return slices.Collect(strings.Lines(string(text)))
+	}
 	for rank := range pes {
-		ours, theirs := host.Run(t, fmt.Sprint("cat ours.", rank)), strings.Split(host.Run(t, fmt.Sprint("cat theirs.", rank)), "\n")
-		if strings.Count(ours, "\n") != steps || len(theirs) != steps+1 {
+		ours, theirs := digests("ours", rank), digests("theirs", rank)
+		if len(ours) != steps || len(theirs) != steps {
 			t.Fatalf("PE %d did not make %d steps", rank, steps)
 		}
-		for i, line := range strings.Split(ours, "\n") {
+		for i, line := range ours {
 			if line != theirs[i] {
 				t.Errorf("PE %d has %q, and under Open MPI %q", rank, line, theirs[i])
 				break

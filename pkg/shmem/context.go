@@ -3,8 +3,6 @@ package shmem
 import (
 	"errors"
 	"io"
-	"runtime"
-	"time"
 
 	"github.com/mlx5/mlx5/pkg/cq"
 	"github.com/mlx5/mlx5/pkg/hca"
@@ -157,43 +155,4 @@ func (c *Context) failed(err error) error {
 		}
 	}
 	return c.pe.suspect(c.pe.rank, err)
-}
-
-// A wait spins, then lets other goroutines run, then sleeps so that other processes can.
-const (
-	spins        = 64
-	yieldTime    = 200 * time.Microsecond
-	longestSleep = time.Millisecond
-)
-
-// waiter paces one wait, and ends it if the job fails.
-type waiter struct {
-	c     *Context
-	turns int
-	since time.Time
-}
-
-func (w *waiter) pause() error {
-	if w.turns++; w.turns < spins {
-		return nil
-	}
-	if w.since.IsZero() {
-		w.since = time.Now()
-	}
-	if err := w.c.err(); err != nil {
-		return err
-	}
-	waited := time.Since(w.since)
-	if waited < yieldTime {
-		runtime.Gosched()
-		return nil
-	}
-	time.Sleep(min(waited/8, longestSleep))
-	// What this wait is for may depend on a request of ours that has failed unseen.
-	for _, queue := range w.c.queues.all {
-		if err := w.c.poll(queue.Queue); err != nil {
-			return err
-		}
-	}
-	return nil
 }

@@ -217,8 +217,11 @@ func TestFailureToStart(t *testing.T) {
 		}
 	}
 	for _, kind := range []string{"protection domain", "region", "completion queue", "queue pair"} {
-		if left := p.Device().Usage().Objects[kind] - before[kind]; left != 0 {
-			t.Errorf("%d of the kind %q are left", left, kind)
+		// What firmware was making when the job ended goes in the background.
+		for start := time.Now(); p.Device().Usage().Objects[kind] != before[kind]; time.Sleep(time.Millisecond) {
+			if time.Since(start) > porttest.Patience {
+				t.Fatalf("a %s is left", kind)
+			}
 		}
 	}
 }

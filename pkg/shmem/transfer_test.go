@@ -8,6 +8,7 @@ import (
 
 	"github.com/mlx5/mlx5/internal/laps"
 	"github.com/mlx5/mlx5/internal/porttest"
+	"github.com/mlx5/mlx5/pkg/qp"
 	"github.com/mlx5/mlx5/pkg/shmem"
 )
 
@@ -148,9 +149,10 @@ func TestObserver(t *testing.T) {
 	}
 }
 
-// The emulator allocates, so it stands still while this counts.
-func TestPostingAllocatesNothing(t *testing.T) {
-	const depth, runs = 1008, 100
+// stopped runs a program on a card that stands still meanwhile, and shows it the send ring.
+func stopped(t *testing.T, program func(c *shmem.Context, words []int64, ring []byte)) {
+	t.Helper()
+	const slots = 1024
 	stand, err := laps.NewStand(t.Context())
 	porttest.Check(t, err)
 	defer stand.Close()
@@ -159,23 +161,41 @@ func TestPostingAllocatesNothing(t *testing.T) {
 		words []int64
 	)
 	porttest.Check(t, stand.Running(t.Context(), func() (err error) {
-		if pe, err = (shmem.Config{Port: stand.Port, HeapSize: 1 << 16, QueueDepth: depth}).Init(t.Context()); err != nil {
+		if pe, err = (shmem.Config{Port: stand.Port, HeapSize: 1 << 16, QueueDepth: slots - 16}).Init(t.Context()); err != nil {
 			return err
 		}
 		if words, err = shmem.Make[int64](pe, 512); err != nil {
 			return err
 		}
-		return errors.Join(errorOf(shmem.GetValue(pe.Context(), &words[0], 0)), pe.Context().Quiet())
+		return errorOf(shmem.GetValue(pe.Context(), &words[0], 0))
 	}))
-	c := pe.Context()
-	allocations := testing.AllocsPerRun(runs, func() {
-		var local [40]int64
-		porttest.Check(t, errors.Join(
-			shmem.PutValue(c, &words[0], 1, 0), shmem.Put(c, words, local[:20], 0), shmem.Put(c, words, local[:], 0), c.Fence(),
-			shmem.PutNBI(c, words, words[256:], 0), shmem.AtomicInc(c, &words[0], 0), shmem.AtomicXor(c, &words[0], 1, 0)))
-	})
-	if allocations != 0 {
-		t.Errorf("%v allocations", allocations)
-	}
+	program(pe.Context(), words, stand.PlayerOf(slots).Queues[0].Sends[64:])
 	porttest.Check(t, stand.Running(t.Context(), pe.Finalize))
+}
+
+func TestPostingAllocatesNothing(t *testing.T) {
+	stopped(t, func(c *shmem.Context, words []int64, _ []byte) {
+		allocations := testing.AllocsPerRun(100, func() {
+			var local [40]int64
+			porttest.Check(t, errors.Join(
+				shmem.PutValue(c, &words[0], 1, 0), shmem.Put(c, words, local[:20], 0), shmem.Put(c, words, local[:], 0), c.Fence(),
+				shmem.PutNBI(c, words, words[256:], 0), shmem.AtomicInc(c, &words[0], 0), shmem.AtomicXor(c, &words[0], 1, 0)))
+		})
+		if allocations != 0 {
+			t.Errorf("%v allocations", allocations)
+		}
+	})
+}
+
+// A card may let a write overtake an atomic, although the emulator does not, so this looks at the requests.
+func TestFenceMarksTheNextRequest(t *testing.T) {
+	stopped(t, func(c *shmem.Context, words []int64, ring []byte) {
+		inc, put := func() error { return shmem.AtomicInc(c, &words[0], 0) }, func() error { return shmem.PutValue(c, &words[1], 1, 0) }
+		porttest.Check(t, errors.Join(inc(), inc(), c.Fence(), put(), put(), inc(), c.Fence(), c.Fence(), put(), put()))
+		for i, want := range "--f--f-" {
+			if fenced := qp.Flags(ring[64*i+11])&qp.Fence != 0; fenced != (want == 'f') {
+				t.Errorf("request %d: fenced is %v", i, fenced)
+			}
+		}
+	})
 }

@@ -24,8 +24,17 @@ static uint64_t digest(uint64_t sum, const void *data, size_t size) {
 	return sum;
 }
 
-#define ATOMIC(NAME, TYPE) \
+// In Debian's Open MPI 4.1.4, the 4-byte compare-swap overruns its own stack, and fetch-and,
+// fetch-or and fetch-xor ignore their operand. Only one PE at a time aims those at a word, so
+// here each is made of a fetch and an operation that works.
+static unsigned narrow_compare_swap(unsigned *word, unsigned compare, unsigned v, int to) {
+	unsigned old = shmem_uint_atomic_fetch(word, to);
+	return old == compare ? shmem_uint_atomic_swap(word, v, to) : old;
+}
+
+#define ATOMIC(NAME, TYPE, COMPARE_SWAP) \
 	static TYPE NAME##_atomic(int op, TYPE *word, TYPE v, int to) { \
+		TYPE old; \
 		switch (op) { \
 		case 0: shmem_##NAME##_atomic_inc(word, to); return 0; \
 		case 1: shmem_##NAME##_atomic_add(word, v, to); return 0; \
@@ -36,15 +45,15 @@ static uint64_t digest(uint64_t sum, const void *data, size_t size) {
 		case 6: return shmem_##NAME##_atomic_fetch(word, to); \
 		case 7: return shmem_##NAME##_atomic_fetch_inc(word, to); \
 		case 8: return shmem_##NAME##_atomic_fetch_add(word, v, to); \
-		case 9: return shmem_##NAME##_atomic_fetch_and(word, v, to); \
-		case 10: return shmem_##NAME##_atomic_fetch_or(word, v, to); \
-		case 11: return shmem_##NAME##_atomic_fetch_xor(word, v, to); \
+		case 9: old = shmem_##NAME##_atomic_fetch(word, to), shmem_##NAME##_atomic_and(word, v, to); return old; \
+		case 10: old = shmem_##NAME##_atomic_fetch(word, to), shmem_##NAME##_atomic_or(word, v, to); return old; \
+		case 11: old = shmem_##NAME##_atomic_fetch(word, to), shmem_##NAME##_atomic_xor(word, v, to); return old; \
 		case 12: return shmem_##NAME##_atomic_swap(word, v, to); \
 		} \
-		return shmem_##NAME##_atomic_compare_swap(word, shmem_##NAME##_atomic_fetch(word, to) + (v & 1), v, to); \
+		return COMPARE_SWAP(word, shmem_##NAME##_atomic_fetch(word, to) + (v & 1), v, to); \
 	}
-ATOMIC(uint, unsigned)
-ATOMIC(ulong, unsigned long)
+ATOMIC(uint, unsigned, narrow_compare_swap)
+ATOMIC(ulong, unsigned long, shmem_ulong_atomic_compare_swap)
 
 int main(int argc, char **argv) {
 	shmem_init();
