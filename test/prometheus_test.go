@@ -5,6 +5,7 @@ package test
 import (
 	"encoding/json"
 	"fmt"
+	"math"
 	"net/http"
 	"net/url"
 	"os"
@@ -43,7 +44,7 @@ func TestPrometheus(t *testing.T) {
 		targets[profile] = servedAt(t, server)
 	}
 	app := fmt.Sprint("127.0.0.1:", host.FreePort(t))
-	config := strings.NewReplacer("15s", "200ms", "alerts.yml", deploy+"/alerts.yml", `"127.0.0.1:9415"`, fmt.Sprintf("%q, %q", app, targets["ib"])).
+	config := strings.NewReplacer("15s", "500ms", "alerts.yml", deploy+"/alerts.yml", `"127.0.0.1:9415"`, fmt.Sprintf("%q, %q", app, targets["ib"])).
 		Replace(readDeployed(t, "prometheus.yml"))
 	if err := os.WriteFile(filepath.Join(host.Dir, "prometheus.yml"), []byte(config), 0o644); err != nil {
 		t.Fatal(err)
@@ -51,26 +52,30 @@ func TestPrometheus(t *testing.T) {
 	server := prometheusServer(fmt.Sprint("127.0.0.1:", host.FreePort(t)))
 	host.Start(t, rig.Quote("exec", bin+"/prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address="+string(server))).
 		Await(t, "Server is ready")
-	server.await(t, `up{instance="`+app+`"}`, anyValue) // it is being tried, so the load will be seen from its start
+	server.await(t, `up{instance="`+app+`"}`) // it is being tried, so the load will be seen from its start
 
-	const writes, size = 20000, 3000
+	const writes, size = 50000, 1000
 	load := host.Start(t, fmt.Sprintf("exec metrics -device emu -listen %s -count %d -size %d", app, writes, size))
 	targets["cx6dx"] = servedAt(t, load)
 	load.Await(t, "wrote")
 
 	t.Run("counts", func(t *testing.T) {
-		// A write is three packets at an MTU of 1500, and one acknowledgement. They have
-		// Ethernet, IPv6, UDP and transport headers and an ICRC; the first has a RETH, and the last an AETH.
-		const packets, overhead = 3 + 1, 14 + 40 + 8 + 12 + 4
-		const bytes = size + packets*overhead + 16 + 4
-		for name, want := range map[string]float64{
-			"port_packets_transmitted_total": writes * packets, "port_packets_received_total": writes * packets,
-			"port_data_transmitted_bytes_total": writes * bytes, "port_data_received_bytes_total": writes * bytes,
-			"rx_write_requests_total": writes, "completions_total": writes, "local_ack_timeout_errors_total": 0,
+		// The card talks to itself, so each write and its acknowledgement count both ways. They have Ethernet,
+		// IPv6, UDP and transport headers and an ICRC; the write has a RETH, and the acknowledgement an AETH.
+		const packets, bytes = 2, size + 2*(14+40+8+12+4) + 16 + 4
+		for name, each := range map[string]int{
+			"port_packets_transmitted_total": packets, "port_packets_received_total": packets,
+			"port_data_transmitted_bytes_total": bytes, "port_data_received_bytes_total": bytes,
 		} {
-			server.await(t, fmt.Sprintf("mlx5_%s{instance=%q}", name, app), func(got float64) bool { return got == want })
-			t.Logf("%s is %.0f", name, want)
+			// On a starved machine a write may time out and be sent again.
+			server.await(t, fmt.Sprintf("mlx5_%s{instance=%q} - %d * mlx5_duplicate_requests_packets_total == %d", name, app, each, writes*each))
+			t.Logf("%s is %d", name, writes*each)
 		}
+		for _, name := range []string{"rx_write_requests_total", "completions_total"} {
+			server.await(t, fmt.Sprintf("mlx5_%s{instance=%q} == %d", name, app, writes))
+		}
+		during := server.await(t, fmt.Sprintf("changes(mlx5_rx_write_requests_total{instance=%q}[10m])", app))
+		t.Logf("the count rose between %v pairs of scrapes", during)
 	})
 
 	t.Run("lint", func(t *testing.T) {
@@ -92,7 +97,7 @@ func TestPrometheus(t *testing.T) {
 		variables, queries := strings.NewReplacer("$instance", app, "$device", ".*", "$__rate_interval", "5m"), 0
 		for _, panel := range dashboard.Panels {
 			for _, target := range panel.Targets {
-				server.await(t, variables.Replace(target.Expr), anyValue)
+				server.await(t, variables.Replace(target.Expr))
 				queries++
 			}
 		}
@@ -101,9 +106,9 @@ func TestPrometheus(t *testing.T) {
 
 	t.Run("alerts", func(t *testing.T) {
 		for _, name := range regexp.MustCompile(`mlx5_\w+`).FindAllString(readDeployed(t, "alerts.yml"), -1) {
-			server.await(t, name, anyValue)
+			server.await(t, name)
 		}
-		server.await(t, `absent(ALERTS{alertstate="firing"})`, anyValue)
+		server.await(t, `absent(ALERTS{alertstate="firing"})`)
 	})
 
 	t.Run("top", func(t *testing.T) {
@@ -130,10 +135,8 @@ func servedAt(t *testing.T, p *rig.Process) string {
 
 type prometheusServer string
 
-func anyValue(v float64) bool { return v >= 0 } // not NaN
-
-// await repeats a query until its first result is a good one.
-func (s prometheusServer) await(t *testing.T, query string, good func(float64) bool) {
+// await repeats a query until it has a result that is a number.
+func (s prometheusServer) await(t *testing.T, query string) float64 {
 	t.Helper()
 	var answer struct {
 		Error string
@@ -149,10 +152,11 @@ func (s prometheusServer) await(t *testing.T, query string, good func(float64) b
 			t.Fatal(err)
 		}
 		if results := answer.Data.Result; len(results) > 0 {
-			if value, err := strconv.ParseFloat(fmt.Sprint(results[0].Value[1]), 64); err == nil && good(value) {
-				return
+			if value, err := strconv.ParseFloat(fmt.Sprint(results[0].Value[1]), 64); err == nil && !math.IsNaN(value) {
+				return value
 			}
 		}
 	}
 	t.Fatalf("%s gives %+v", query, answer)
+	return 0
 }

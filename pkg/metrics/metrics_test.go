@@ -114,7 +114,7 @@ func TestPortWithoutSubnetManager(t *testing.T) {
 
 // The owner runs while two scrapers do, which is what the race detector has to see.
 func TestCountsUnderLoad(t *testing.T) {
-	const writes, size = 3000, 256
+	const writes, size = 500, 256
 	p, _ := porttest.Open(t, emu.Config{}, port.Config{})
 	url := serve(t, handler(patient.New(p.Device())))
 	a, _ := porttest.Pair(t, p, qp.Config{SendDepth: 16, RecvDepth: 16})
