@@ -33,6 +33,7 @@ const emulatedNotice = "This is an emulated card: nothing here was measured on h
 func (a *app) deviceFlags(c *cobra.Command) {
 	c.PersistentFlags().StringVarP(&a.device, "device", "d", "",
 		"PCI address or emu[:PROFILE], then any ,KEY=VALUE settings (default $"+vfio.DeviceVariable+", or the only one ready)")
+	cobra.CheckErr(c.RegisterFlagCompletionFunc("device", completeDevice))
 	c.PersistentFlags().StringVar(&a.trace, "trace", "", "record every firmware command and reply in `FILE`")
 }
 

@@ -15,7 +15,7 @@ type Health struct {
 	Syndrome uint8  `json:"syndrome"`
 	Meaning  string `json:"meaning"`
 	Firmware string `json:"firmware,omitzero"`
-	// Fatal is whether firmware asked for a reset. Kernels before 5.16 do not print that.
+	// Fatal is whether firmware asked for a reset. Older kernels do not print that.
 	Fatal *bool `json:"fatal,omitzero"`
 	// Details has the other numbers, for the card's vendor, under Linux's names.
 	Details map[string]uint32 `json:"details"`

@@ -3,6 +3,7 @@ package emu
 import (
 	"bytes"
 	"cmp"
+	"strings"
 
 	"github.com/mlx5/mlx5/internal/prm"
 )
@@ -104,7 +105,10 @@ func (t *traffic) add(frame []byte) {
 	t.bytes += uint64(len(frame))
 }
 
-type portCounters struct{ physical, vport [2][trafficKinds]traffic }
+type portCounters struct {
+	physical, vport      [2][trafficKinds]traffic
+	linkDowns, wrongICRC uint64
+}
 
 func trafficOf(frame []byte) int {
 	switch {
@@ -142,7 +146,7 @@ func onWire(kinds *[trafficKinds]traffic) (sum traffic) {
 	return sum
 }
 
-// portCounterGroup returns the 64-bit counters of a PPCNT group, by the field of their high half.
+// portCounterGroup returns the counters of a PPCNT group. One of 64 bits goes by the field of its high half.
 func (c *Card) portCounterGroup(group uint64) (map[field]uint64, bool) {
 	in, out := &c.portCounts.physical[received], &c.portCounts.physical[sent]
 	rx, tx := onWire(in), onWire(out)
@@ -171,9 +175,12 @@ func (c *Card) portCounterGroup(group uint64) (map[field]uint64, bool) {
 			prm.Eth2819CntrsGrpDataLayout.EtherStatsOversizePktsHigh: in[badTraffic].frames,
 		}, true
 	case prm.InfinibandPortCountersGroup:
-		return nil, c.ib != nil // errors, of which there are none
-	case prm.Rfc3635CountersGroup, prm.EthernetExtendedCountersGroup, prm.PerPriorityCountersGroup,
-		prm.PerTrafficClassCountersGroup, prm.PhysicalLayerCountersGroup:
+		return map[field]uint64{prm.IBPortCntrsGrpDataLayout.LinkDownedCounter: min(c.portCounts.linkDowns, 0xff)}, c.ib != nil
+	case prm.PhysicalLayerCountersGroup:
+		return map[field]uint64{prm.PhysLayerCntrs.LinkDownEvents: uint64(uint32(c.portCounts.linkDowns))}, true
+	case prm.EthernetExtendedCountersGroup:
+		return map[field]uint64{prm.EthExtendedCntrsGrpDataLayout.RxIcrcEncapsulatedHigh: c.portCounts.wrongICRC}, true
+	case prm.Rfc3635CountersGroup, prm.PerPriorityCountersGroup, prm.PerTrafficClassCountersGroup:
 		return nil, true // nothing that they count is modelled
 	}
 	return nil, false
@@ -183,8 +190,11 @@ func (c *Card) readPortCounters(data []byte) error {
 	counters, known := c.portCounterGroup(prm.PpcntReg.Grp.Get(data))
 	set := prm.PpcntReg.CounterSet.Bytes(data)
 	clear(set)
-	for high, value := range counters {
-		be.PutUint64(set[high.Offset/8:], value)
+	for f, value := range counters {
+		if strings.HasSuffix(f.Name, "_high") {
+			f.Width = 64
+		}
+		f.Set(set, value)
 	}
 	return cmp.Or(within(prm.PpcntReg.LocalPort, data, 1, 1), need(known, "counter group %#x is not offered", prm.PpcntReg.Grp.Get(data)))
 }

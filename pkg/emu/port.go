@@ -94,7 +94,9 @@ func (c *Card) setLink(up bool) {
 	if c.port.up == up {
 		return
 	}
-	c.port.up = up
+	if c.port.up = up; !up {
+		c.portCounts.linkDowns++
+	}
 	if c.ib != nil {
 		c.trainInfiniBand()
 		return

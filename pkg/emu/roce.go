@@ -142,6 +142,9 @@ func (c *Card) receiveRoCE(frame []byte, from origin) bool {
 	if errors.Is(err, wire.ErrNotRoCE) || from != forced && !c.isRoCEDestination(&p.Route) {
 		return false
 	}
+	if errors.Is(err, wire.ErrICRC) {
+		c.portCounts.wrongICRC++
+	}
 	c.portCounts.vport[received][rdmaTraffic].add(frame)
 	q := c.qps.items[p.DestQP]
 	if p.DestQP == gsiNumber {

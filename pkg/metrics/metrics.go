@@ -143,6 +143,9 @@ func (s scrape) link(ctx context.Context) error {
 	}
 	s.put(state, float64(logical))
 	s.put(physicalState, float64(physical))
+	if physical != linkUp {
+		return nil
+	}
 	speed, err := s.device.Speed(ctx)
 	if speed.Mbps > 0 {
 		s.put(rate, float64(speed.Mbps)*1e6/8)

@@ -1,6 +1,7 @@
 package metrics_test
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -197,14 +198,41 @@ func TestCountersGoOnPastTheirWrap(t *testing.T) {
 	}
 }
 
+func TestTroubleShows(t *testing.T) {
+	for _, profile := range []string{"cx6dx", "ib"} {
+		card, err := emu.New(emu.Config{Profile: profile})
+		porttest.Check(t, err)
+		p, err := port.Config{}.Attach(t.Context(), card)
+		porttest.Check(t, err)
+		defer p.Close()
+		porttest.Check(t, p.Device().WaitLink(t.Context()))
+		url := serve(t, handler(patient.New(p.Device())))
+
+		card.SetCable(false)
+		card.SetTemperature(101.5)
+		read(t, url).expect(t, values{"state_id": 1, "link_downed_total": 1, "temperature_celsius/chip": 101.5}, "rate_bytes_per_second")
+		card.SetHealth(emu.HealthFault{Syndrome: 0x10, ResetRequested: true})
+		<-p.Device().Done()
+		read(t, url).expect(t, values{"up": 0, "firmware_healthy": 0, "firmware_syndrome": 0x10}, "state_id")
+	}
+}
+
 func TestUnreadableIsLeftOutAndCounted(t *testing.T) {
-	p, _ := porttest.Open(t, emu.Config{}, port.Config{})
+	p, card := porttest.Open(t, emu.Config{}, port.Config{})
 	hasty := serve(t, handler(metrics.Config{Timeout: -1}.New(p.Device())))
 	read(t, hasty)
 	absent := []string{"port_packets_received_total", "out_of_buffer_drops_total", "state_id", "temperature_celsius/chip"}
 	read(t, hasty).expect(t, values{"up": 1, "read_errors_total/vport": 2, "read_errors_total/link": 2, "read_errors_total/infiniband": 0}, absent...)
 
 	url := serve(t, handler(patient.New(p.Device())))
+	card.InterceptCommands(func(c emu.Command) (fault emu.CommandFault) {
+		if c.Name == "QUERY_VPORT_COUNTER" {
+			fault.Status = 1
+		}
+		return fault
+	})
+	read(t, url).expect(t, values{"read_errors_total/vport": 1, "read_errors_total/queue": 0, "out_of_buffer_drops_total": 0, "state_id": 4}, absent[0])
+
 	porttest.Check(t, p.Close())
 	read(t, url).expect(t, values{"up": 0, "pinned_memory_bytes": 0}, absent...)
 }
@@ -241,6 +269,20 @@ func TestFetchSaysWhatIsWrong(t *testing.T) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
+}
+
+func FuzzPage(f *testing.F) {
+	f.Add("# TYPE mlx5_queue_depth gauge\nmlx5_queue_depth{device=\"a\",queue=\"send\"} 1\nmlx5_info{device=\"a\"} NaN\n")
+	var page atomic.Value
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, page.Load()) }))
+	f.Cleanup(server.Close)
+	f.Fuzz(func(t *testing.T, text string) {
+		page.Store(text)
+		cards, _ := metrics.Fetch(t.Context(), server.URL)
+		if _, err := json.Marshal(cards); err != nil {
+			t.Error(err)
+		}
+	})
 }
 
 func TestRates(t *testing.T) {
