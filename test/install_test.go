@@ -27,14 +27,14 @@ func TestInstall(t *testing.T) {
 		"GIT_ALLOW_PROTOCOL=file") + "\n"
 	run := func(t *testing.T, script string) string {
 		t.Helper()
-		return host.Run(t, environment+script)
+		return rig.Host(t).Run(t, environment+"cd "+host.Dir+"\n"+script) // each build has a time limit of its own
 	}
 	run(t, fmt.Sprintf(`mkdir origin; (cd %s; git ls-files -zco --exclude-standard | tar -c --null --ignore-failed-read -T -) | tar -xC origin
 		cd origin; git init -q; git add -A; git -c user.name=test -c user.email=test@example.com commit -qm test; git tag v0.9.9`, rig.Quote(rig.Root())))
 	works := func(t *testing.T, hcactl string) {
 		t.Helper()
-		rig.Contains(t, host.Run(t, "cd /; "+hcactl+" --version"), "hcactl version v0.9.9\n")
-		rig.Contains(t, host.Run(t, "cd /; env -i "+hcactl+" selftest --device emu"), " 0 failed")
+		rig.Contains(t, run(t, "cd /; "+hcactl+" --version"), "hcactl version v0.9.9\n")
+		rig.Contains(t, run(t, "cd /; env -i "+hcactl+" selftest --device emu"), " 0 failed")
 	}
 
 	t.Run("go", func(t *testing.T) {
@@ -54,7 +54,7 @@ func TestInstall(t *testing.T) {
 		if binary.Section(".interp") != nil || binary.Section(".dynamic") != nil {
 			t.Error("the binary is not static")
 		}
-		host.Run(t, "cd "+folder+"; ls LICENSE deploy/alerts.yml docs/hcactl.md licenses/github.com/spf13/cobra/*; bash -n completions/hcactl.bash")
+		run(t, "cd "+folder+"; ls LICENSE deploy/alerts.yml docs/hcactl.md licenses/github.com/spf13/cobra/*; bash -n completions/hcactl.bash")
 		run(t, "origin/scripts/release again amd64; cmp again/SHA256SUMS dist/SHA256SUMS")
 	})
 

@@ -1,3 +1,5 @@
+//go:build linux
+
 // Command scrape measures what serving metrics costs the data path. docs/monitoring.md has the method.
 //
 //	cd bench && go run ./scrape
@@ -18,6 +20,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"golang.org/x/sys/unix"
 
 	"github.com/mlx5/mlx5/internal/laps"
 	"github.com/mlx5/mlx5/pkg/metrics"
@@ -27,6 +30,7 @@ var (
 	only    = flag.String("rows", "", "measure only the rows whose names match `REGEXP`")
 	pairs   = flag.Int("pairs", 15, "how many pairs of windows, one scraped and one not, for each row")
 	window  = flag.Duration("window", 100*time.Millisecond, "the length of a window, and so the time between scrapes")
+	onCPU   = flag.Bool("cpu", false, "count the owner's processor time, for a busy machine; it leaves out waiting")
 	control = flag.Bool("control", false, "scrape in neither window, to see this machine's noise")
 )
 
@@ -108,13 +112,25 @@ func (r *runner) measure(scraping bool) (float64, error) {
 	first, ops := r.done, uint64(r.Ops())
 	for end := time.Now().Add(*window); time.Now().Before(end) || len(scraped) == 0; r.done += ops {
 		want := r.Play(r.Workload, r.done, r.done+ops)
-		start := time.Now()
+		start := clock()
 		got := r.Lap(r.done, r.done+ops)
-		if spent += time.Since(start); got != want {
+		if spent += clock() - start; got != want {
 			return 0, fmt.Errorf("the completions sum to %d, not %d", got, want)
 		}
 	}
 	return float64(spent) / float64(r.done-first), <-scraped
+}
+
+var began = time.Now()
+
+func clock() time.Duration {
+	var used unix.Timespec
+	if !*onCPU {
+		return time.Since(began)
+	} else if err := unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &used); err != nil {
+		log.Fatal("scrape: ", err)
+	}
+	return time.Duration(used.Nano())
 }
 
 func scrape(url string) error {

@@ -11,7 +11,7 @@ func completeDevice(*cobra.Command, []string, string) ([]cobra.Completion, cobra
 	names := []cobra.Completion{"emu", "emu:cx6dx", "emu:cx4lx", "emu:vf", "emu:ib"}
 	functions, _ := vfio.Functions() // a shell has nowhere to show an error
 	for _, f := range functions {
-		names = append(names, cobra.CompletionWithDesc(f.Address.String(), f.Model))
+		names = append(names, cobra.CompletionWithDesc(string(f.Address), f.Model))
 	}
 	return names, cobra.ShellCompDirectiveNoFileComp
 }
