@@ -58,7 +58,8 @@ uint64_t lane_lap(struct lane *l, uint64_t first, uint64_t end);
 void lane_post(struct lane *l, uint64_t first);
 uint64_t lane_poll(struct lane *l);
 
-/* Between lanes.c and setup.c. */
+/* Between the C files. */
+void make_cq(struct lane *l, struct ibv_pd *pd);
 const struct workload *find_workload(struct shape s);
 __attribute__((cold, noreturn)) void fail(const char *what);
 #define MUST(x) do { if (__builtin_expect(!(x), 0)) fail(#x); } while (0)

@@ -8,7 +8,7 @@ void fail(const char *what)
 	exit(1);
 }
 
-static void make_cq(struct lane *l, struct ibv_pd *pd)
+void make_cq(struct lane *l, struct ibv_pd *pd)
 {
 	if (l->api == EXTENDED) {
 		struct ibv_cq_init_attr_ex a = {.cqe = l->cq_entries - 1, .wc_flags = IBV_WC_EX_WITH_BYTE_LEN};

@@ -60,6 +60,7 @@ type Frames struct {
 	run         compressedRun
 	hashes      uint32 // all ones if a packed completion starts with its hash
 	damaged     atomic.Uint64
+	lastLoss    error
 	record      *uint32
 	queue       *Queue
 	details     [MaxBatch]Details
@@ -156,7 +157,7 @@ func (f *Frames) Take(frames [][]byte) (n int, err error) {
 			}
 			f.run = compressedRun{count: count, position: f.position}
 		default:
-			if err := e.frameFailure(); err != nil {
+			if err := f.judge(e); err != nil {
 				return f.fail(n, err)
 			}
 			f.skip(count &^ fillerBit)
@@ -183,15 +184,21 @@ func (f *Frames) skip(count uint32) {
 	f.position += max(f.implied, count&^fillerBit>>stridesShift*(1-f.implied))
 }
 
-// frameFailure returns nil for an entry that loses one frame, after which the queue goes on
+// judge returns nil for an entry that loses one frame, after which the queue goes on
 // (Linux, cqe_syndrome_needs_recover in mlx5/core/en/health.h).
-func (e *frameEntry) frameFailure() error {
+func (f *Frames) judge(e *frameEntry) error {
 	if e.common().kind() != prm.CQERespErr {
 		return e.unexpected()
 	}
-	if failure := e.common().failure(); failure.Syndrome == LocalOperation || failure.Syndrome == LocalProtection || failure.Syndrome == Flushed {
+	failure := e.common().failure()
+	switch failure.Syndrome {
+	case Flushed:
+		failure.Cause = f.lastLoss
+		return failure
+	case LocalOperation, LocalProtection:
 		return failure
 	}
+	f.lastLoss = failure
 	return nil
 }
 

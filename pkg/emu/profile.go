@@ -175,6 +175,7 @@ var connectX6Dx = profile{
 	capRoCE: append(on(prm.RoCECap.FlRCQPWhenRoCEDisabled, prm.RoCECap.FlRCQPWhenRoCEEnabled),
 		setting{prm.RoCECap.RoCEVersion, 5}, setting{prm.RoCECap.RoCEAddressTableSize, 255}),
 	capFlow: append(on(
+		prm.FlowTableNICCap.NICRxMultiPathTirs,
 		receiveTable(prm.FlowTablePropLayout.FlowModifyEn), receiveTable(prm.FlowTablePropLayout.IdentifiedMissTableMode),
 		receiveTable(prm.FlowTablePropLayout.FlowTableModify), receiveTable(prm.FlowTablePropLayout.ResetRootToDefault),
 	), matchable(prm.FlowTableFieldsSupported.OuterIPVersion)...),

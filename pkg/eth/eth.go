@@ -122,7 +122,7 @@ func (o *offers) read(ctx context.Context, device *hca.Device) error {
 	o.checksums = prm.PerProtocolNetworkingOffloadCaps.CsumCap.Bool(offloads)
 	o.strideIndexes = prm.CmdHCACap.MiniCQERespStrideIndex.Bool(general)
 	o.copies = prm.FlowTableNICCap.NICRxMultiPathTirs.Bool(tables)
-	o.maxSpread = 1 << min(prm.CmdHCACap.LogMaxRQTSize.Int(general), bits.Len(MaxQueues))
+	o.maxSpread = 1 << min(prm.CmdHCACap.LogMaxRQTSize.Int(general), prm.PerProtocolNetworkingOffloadCaps.RSSIndTblCap.Int(offloads), bits.Len(MaxQueues))
 	o.logMaxTable = prm.FlowTablePropLayout.LogMaxFtSize.Int(prm.FlowTableNICCap.FlowTablePropertiesNICReceive.Bytes(tables))
 	return nil
 }

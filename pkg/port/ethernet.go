@@ -13,7 +13,7 @@ import (
 
 // The port's own queues are small: they carry a few frames a second.
 const (
-	hostBuffer = 256 << 10
+	hostBuffer = 512 << 10
 	hostDepth  = 112
 )
 
@@ -30,7 +30,7 @@ func (p *Port) startHost(ctx context.Context) (err error) {
 	if p.host.sender, err = p.raw.NewSender(ctx, eth.SenderConfig{Depth: hostDepth, Without: eth.MultiPacket}); err != nil {
 		return err
 	}
-	receiver, err := p.raw.NewControlReceiver(ctx, eth.ReceiverConfig{Rules: p.host.rules(), Buffer: hostBuffer, Without: eth.Striding | eth.Compression})
+	receiver, err := p.raw.NewControlReceiver(ctx, eth.ReceiverConfig{Rules: p.host.rules(), Buffer: hostBuffer, Without: eth.Compression})
 	if err != nil {
 		return err
 	}

@@ -71,10 +71,15 @@ func (q *EthSend) Send(region *hca.Region, frames [][]byte, inline int) (n int, 
 		}
 	}
 	if sends.Doorbell.Last != 0 {
-		sends.Block(last)[1] |= be.Pair(be.Byte(3, uint8(Signalled)), 0)
+		q.flag(last, Signalled)
 		q.queue.Ring()
 	}
 	return n, err
+}
+
+// flag adds flags to the request at an index, of which the card has not been told.
+func (q *EthSend) flag(index uint32, flags Flags) {
+	q.queue.sends.Block(index)[1] |= be.Pair(be.Byte(3, uint8(flags)), 0)
 }
 
 func (q *EthSend) refuse(frame []byte) error {
@@ -130,9 +135,9 @@ func (q *EthSend) postSingle(from *frameSource, frame []byte) int {
 		block[6], block[7] = data[0], data[1]
 	case ok:
 		rest := from.region.Span(int(from.offset(frame))+q.header, len(frame)-q.header)
-		return q.postParts(frame[:q.header], []hca.Span{rest}, 0)
+		return q.postParts(frame[:q.header], []hca.Span{rest})
 	case len(frame) >= MinFrame && len(frame) <= q.header, from.inlines(frame):
-		return q.postParts(frame, nil, 0)
+		return q.postParts(frame, nil)
 	default:
 		return 0
 	}
@@ -141,7 +146,7 @@ func (q *EthSend) postSingle(from *frameSource, frame []byte) int {
 
 // postParts is postSingle for a frame made of head, which is copied, and then spans.
 // With spans, head is just the header that the card needs.
-func (q *EthSend) postParts(head []byte, spans []hca.Span, flags Flags) int {
+func (q *EthSend) postParts(head []byte, spans []hca.Span) int {
 	const most = 6 // segments, for the longest header
 	var (
 		raw      [most * inflight.SegmentSize]byte
@@ -154,7 +159,7 @@ func (q *EthSend) postParts(head []byte, spans []hca.Span, flags Flags) int {
 	for i := range used {
 		used[i] = inflight.Segment{binary.NativeEndian.Uint64(raw[16*i:]), binary.NativeEndian.Uint64(raw[16*i+8:])}
 	}
-	if q.queue.post(&request{id: q.posted + 1, op: opSend, flags: flags, header: used, spans: spans, inline: head[header:], maxLength: q.maxFrame}) != nil {
+	if q.queue.post(&request{id: q.posted + 1, op: opSend, header: used, spans: spans, inline: head[header:], maxLength: q.maxFrame}) != nil {
 		return 0
 	}
 	q.posted++

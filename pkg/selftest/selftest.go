@@ -68,6 +68,10 @@ var checks = []check{
 	{"interrupts", interrupts},
 	{"wrong key and reset", wrongKey},
 	{"flush on close", flushOnClose},
+	{"Ethernet frames", ethernetFrames},
+	{"Ethernet packed formats", ethernetFormats},
+	{"Ethernet steering", ethernetSteering},
+	{"Ethernet offloads", ethernetOffloads},
 	{"health", health},
 }
 
