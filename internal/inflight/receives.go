@@ -83,8 +83,8 @@ func (r *Receives) EndShared(index uint32) uint32 {
 
 func inlinedShared(body func() uint32) uint32 { return body() }
 
-// Idle reports whether no request is in flight.
-func (r *Receives) Idle() bool { return r.Done == r.Posted }
+// Idle reports whether no request is in flight, also after a faulty card has ended more than were posted.
+func (r *Receives) Idle() bool { return int32(r.Posted-r.Done) <= 0 }
 
 // Abandon ends one request that the card will never report, and returns its id.
 func (r *Receives) Abandon() uint64 {

@@ -63,8 +63,8 @@ func (s *Sends) oldest() uint32 {
 	return s.Done + max(1, Blocks(uint32(be.Swap64(s.Block(s.Done)[0])&MaxSegments)))
 }
 
-// Idle reports whether no request is in flight.
-func (s *Sends) Idle() bool { return uint16(s.oldest()) == uint16(s.Next()) }
+// Idle reports whether no request is in flight, also after a faulty card has ended one that was not posted.
+func (s *Sends) Idle() bool { return uint32(uint16(s.Next()-s.oldest()-1)) > s.mask }
 
 // Abandon ends the oldest request, which the card will never report, and returns its id and opcode.
 func (s *Sends) Abandon() (id uint64, opcode uint8) {
