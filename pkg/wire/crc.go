@@ -16,7 +16,7 @@ func invariantCRC(masked, rest []byte) uint32 {
 
 // maskGlobal hides the traffic class, flow label and hop limit of a GRH or IPv6 header.
 func maskGlobal(header []byte) {
-	be.PutUint32(header, be.Uint32(header)|1<<28-1)
+	be.PutUint32(header, be.Uint32(header)|(1<<28-1))
 	header[7] = 0xff
 }
 

@@ -45,7 +45,7 @@ func Host(t testing.TB) *Machine {
 	near, far := net.Pipe()
 	go agent.Serve(far)
 	t.Cleanup(func() { near.Close() })
-	environment := []string{"PATH=" + binDir(t) + ":" + os.Getenv("PATH") + ":/usr/sbin"}
+	environment := []string{"PATH=" + os.Getenv("PATH") + ":/usr/sbin:" + binDir(t)}
 	return &Machine{TempDir(t), "host", environment, time.Now().Add(DefaultLimit), rpc.NewClient(near)}
 }
 

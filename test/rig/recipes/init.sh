@@ -36,7 +36,7 @@ echo '127.0.0.1 localhost guest' >/etc/hosts
 hostname guest
 ifconfig lo up
 ulimit -l unlimited
-export PATH="$bin:/bin:/usr/bin:/usr/sbin" HOME=/root
+export PATH="/bin:/usr/bin:/usr/sbin:$bin" HOME=/root # ours last: some share a stock tool's name
 cd "$dir"
 guestagent
 poweroff -f
