@@ -564,6 +564,7 @@ var CmdHCACap = struct {
 	StatRateSupport              Field
 	CQEVersion                   Field
 	StridingRQ                   Field
+	UMRModifyEntitySizeDisabled  Field
 	UMRFence                     Field
 	ReservedAt20d                Field
 	CmdifChecksum                Field
@@ -672,6 +673,7 @@ var CmdHCACap = struct {
 	StatRateSupport:              Field{"stat_rate_support", 0x1e0, 16, 0},
 	CQEVersion:                   Field{"cqe_version", 0x1fc, 4, 0},
 	StridingRQ:                   Field{"striding_rq", 0x201, 1, 0},
+	UMRModifyEntitySizeDisabled:  Field{"umr_modify_entity_size_disabled", 0x207, 1, 0},
 	UMRFence:                     Field{"umr_fence", 0x20a, 2, 0},
 	ReservedAt20d:                Field{"reserved_at_20d", 0x20d, 2, 0},
 	CmdifChecksum:                Field{"cmdif_checksum", 0x210, 2, 0},

@@ -69,7 +69,7 @@ func (c *Card) offers(f field) error {
 func (c *Card) visibleCaps(kind int, current bool) []byte {
 	blocks := c.caps
 	if !current {
-		blocks = c.profile.capabilities(true)
+		blocks = c.capabilities(true)
 	}
 	block := make([]byte, capSize)
 	copy(block, blocks[kind])
@@ -124,4 +124,11 @@ func (c *Card) setCaps(cmd *command) error {
 	}
 	c.caps[kind] = updated
 	return nil
+}
+
+// capabilities returns the profile's, as the Config changes them.
+func (c *Card) capabilities(maximum bool) map[int][]byte {
+	blocks := c.profile.capabilities(maximum)
+	prm.CmdHCACap.UMRModifyEntitySizeDisabled.SetBool(blocks[prm.CapGeneral], c.config.NoUMRResize)
+	return blocks
 }

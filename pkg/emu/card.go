@@ -42,6 +42,10 @@ type Config struct {
 	PageSize       int           // of the IOMMU; the host's by default
 	MemlockLimit   int           // most bytes mapped at once; 0 for no limit
 
+	// NoUMRResize sets umr_modify_entity_size_disabled, as some firmware does. Linux then
+	// describes a region in CREATE_MKEY, instead of filling in a blank key afterwards.
+	NoUMRResize bool
+
 	// Manual stops the data path from moving outside [Card.Step]. Commands still run by themselves.
 	Manual bool
 

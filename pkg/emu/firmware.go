@@ -94,7 +94,7 @@ func (c *Card) powerOn() {
 	if c.profile.virtual { // the PF's driver has told the card
 		c.hostOrder = binary.NativeEndian
 	}
-	c.caps = c.profile.capabilities(false)
+	c.caps = c.capabilities(false)
 	c.dropResources()
 }
 
@@ -156,7 +156,7 @@ func (c *Card) disable(*command) error {
 	if n := len(c.pages.held); n > 0 {
 		c.violate("DISABLE_HCA while firmware held %d pages", n)
 	}
-	c.phase, c.issi, c.caps = disabled, 0, c.profile.capabilities(false)
+	c.phase, c.issi, c.caps = disabled, 0, c.capabilities(false)
 	return nil
 }
 

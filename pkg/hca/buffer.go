@@ -34,6 +34,8 @@ func (b *Buffer) IOVA() vfio.IOVA { return b.slab.iova + vfio.IOVA(b.offset) }
 
 // AppendPages appends to a command the list of pages that lays buffers end to end,
 // and returns the size of those pages as queue contexts give it. Each buffer must be at least 4 KiB.
+// Buffers are aligned and contiguous for the card, so unlike Linux we need no offset into the
+// first page, and choose the size of pages freely.
 func AppendPages(command []byte, buffers ...*Buffer) (in []byte, logPageSize uint64) {
 	size := pages.HugeSize
 	for _, b := range buffers {

@@ -111,7 +111,8 @@ func (d *Device) enableRoCE(ctx context.Context, on bool) error {
 	return err
 }
 
-// enableLoopback lets queue pairs of this function reach each other. Linux does so only once it has two.
+// enableLoopback lets queue pairs of this function reach each other. Linux does so only
+// once it has two, and for multicast as well, which no queue pair of ours sends.
 func (d *Device) enableLoopback(ctx context.Context) error {
 	if !prm.CmdHCACap.DisableLocalLbUC.Bool(d.caps.general) {
 		return nil

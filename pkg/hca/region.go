@@ -132,6 +132,7 @@ func (p *Domain) newRegion(ctx context.Context, size int, access Access, acquire
 // The memory is contiguous for the card, so a few large pages describe it whatever the
 // host's page size. Its address is random: it tells peers nothing about this process,
 // and a stale span or key is all but certain to miss whichever region gets the key next.
+// Linux lets work requests rewrite every key; we do only where a peer may invalidate it.
 func (r *Region) describe(iova uint64, access Access) []byte {
 	const (
 		logSmallestPage, logLargestPage = 12, 30

@@ -94,6 +94,8 @@ func (c *Config) take(name vfio.Name) error {
 	return nil
 }
 
+// class marks packets as ECN-capable, so that a switch can slow us down instead of
+// dropping them. Linux leaves that bit to the application.
 func (c *Config) class() qp.TrafficClass {
 	return qp.TrafficClass{DSCP: c.DSCP, Priority: c.Priority, ECN: qp.ECNCapable}
 }

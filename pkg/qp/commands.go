@@ -103,7 +103,8 @@ func (q *pair) rewind() {
 	clear(q.buffers[0].Bytes())
 }
 
-// enterInit leaves the reset state for one in which receives can be posted.
+// enterInit leaves the reset state for one in which receives can be posted. Linux
+// allows writes already here. We give all remote rights with the path, as UCX does.
 func (q *pair) enterInit(ctx context.Context) error {
 	return q.transition(ctx, prm.CmdOpRst2initQP, 0, func(qpc, path []byte) {
 		prm.Ads.VhcaPortNum.Set(path, portNumber)

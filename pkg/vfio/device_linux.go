@@ -163,7 +163,7 @@ func (d *kernelDevice) MapDMA(iova IOVA, memory []byte, access Access) error {
 		} else {
 			// Before Linux 6.2, a read-only pin of an untouched page pins the shared page of
 			// zeros, and the card misses later stores. Read-only memory refuses this and has none.
-			_ = unix.Madvise(memory, unix.MADV_POPULATE_WRITE)
+			_, _, _ = unix.Syscall(unix.SYS_MADVISE, uintptr(request.address), uintptr(length), unix.MADV_POPULATE_WRITE)
 		}
 		switch err := ioctlStruct(d.container, mapDMA, &request); {
 		case errors.Is(err, unix.ENOMEM):

@@ -27,6 +27,9 @@ func (runningKernel) write(path, value string) error {
 }
 
 func (runningKernel) loadModule(name string) error {
+	if os.Geteuid() != 0 {
+		return os.ErrPermission
+	}
 	if output, err := exec.Command(cmp.Or(thisMachine.text("/proc/sys/kernel/modprobe"), "modprobe"), name).CombinedOutput(); err != nil {
 		return fmt.Errorf("%w: %s", err, bytes.TrimSpace(output))
 	}

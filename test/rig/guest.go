@@ -4,6 +4,8 @@ package rig
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/rpc"
@@ -14,6 +16,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/mlx5/mlx5/pkg/emu"
 )
 
 // Config describes a guest. The zero Config has one CPU, 1 GiB and no device.
@@ -54,6 +58,29 @@ func Emulator(t testing.TB, device string, flags ...string) (socket string) {
 		p.Wait(t)
 	})
 	p.awaitFile(t, socket)
+	return socket
+}
+
+// Serve is [Emulator] for a card in the test's own process. It closes the card.
+func Serve(t testing.TB, card *emu.Card) (socket string) {
+	t.Helper()
+	socket = filepath.Join(TempDir(t), "card")
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: socket})
+	check(t, err)
+	ctx, cancel := context.WithCancel(context.WithoutCancel(t.Context())) // the guest must end first
+	served := make(chan error)
+	go func() {
+		conn, err := listener.AcceptUnix()
+		if err == nil {
+			err = card.Serve(ctx, conn)
+		}
+		served <- errors.Join(err, card.Close())
+	}()
+	t.Cleanup(func() {
+		cancel()
+		listener.Close()
+		check(t, <-served)
+	})
 	return socket
 }
 

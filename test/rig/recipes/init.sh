@@ -2,7 +2,7 @@
 /bin/busybox --install -s /bin
 rm -f /bin/ip /bin/lspci /bin/timeout /bin/setpriv # Debian's own can do more
 mkdir -p /proc /sys /dev /sbin /etc /run /var/run /var/log /var/cache /tmp /root /lib
-chmod 755 /
+chmod 755 / /root # the cache, and so $bin, may be under the second
 chmod 1777 /tmp
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
