@@ -149,11 +149,12 @@ func moved(n int, err error) uint64 {
 }
 
 func (l *frameLane) send(first, end uint64) (sum uint64) {
-	memory, lengths, frames := (*[frameBuffers * frameRoom]byte)(l.region.Bytes()), l.lengths, l.frames
+	var batch [laps.FrameBatch][]byte
+	memory, lengths, frames := (*[frameBuffers * frameRoom]byte)(l.region.Bytes()), l.lengths, batch[:]
 	for ; first < end; first += laps.FrameBatch {
-		for k := range frames {
+		for k := range batch {
 			i := first + uint64(k)
-			frames[k] = (*[frameRoom]byte)(memory[i%frameBuffers*frameRoom:])[:lengths[i%uint64(len(lengths))]]
+			batch[k] = (*[frameRoom]byte)(memory[i%frameBuffers*frameRoom:])[:lengths[i%uint64(len(lengths))]]
 		}
 		if l.copies {
 			sum += moved(l.sender.Write(frames...))

@@ -58,13 +58,18 @@ type Frames struct {
 	taken, told uint32 // entries
 	position    uint32 // strides filled so far
 	run         compressedRun
-	hashes      uint32 // all ones if a packed completion starts with its hash
 	damaged     atomic.Uint64
 	lastLoss    error
 	record      *uint32
 	queue       *Queue
-	details     [MaxBatch]Details
+	origins     [MaxBatch]origin
 }
+
+// origin is where in the ring a frame's entry lies, in bytes. For a frame of a compressed
+// run that is the title, with packedOrigin set and the frame's own hash in the top half.
+type origin uint64
+
+const packedOrigin origin = 1
 
 // compressedRun is the completions that follow a title entry, whose byte count says
 // how many they are. They use up that many entries, the title included, but are
@@ -89,10 +94,10 @@ type Details struct {
 	hash, status uint32
 }
 
-// Timestamp is when the frame arrived, by the card's clock. It is 0 if the completion was compressed.
+// Timestamp is when the frame arrived, by the card's clock. It means nothing on a queue with compression.
 func (d Details) Timestamp() uint64 { return be.Swap64(d.timestamp) }
 
-// Hash is what receive-side scaling made of the frame, or 0.
+// Hash is what receive-side scaling made of the frame. It means nothing with KeepStride.
 func (d Details) Hash() uint32 { return be.Swap32(d.hash) }
 
 // Checksums reports whether the card found a sound IP header, and TCP or UDP with the right checksum.
@@ -106,6 +111,9 @@ func (d Details) Checksums() (ip, transport bool) {
 // leave at least one stride of the memory unposted.
 func NewFrames(ctx context.Context, device *hca.Device, config FramesConfig) (*Frames, error) {
 	strides := len(config.Memory) / max(config.StrideSize, 1)
+	if err := hca.CheckLimit("the memory for frames", len(config.Memory), 1, 1<<30); err != nil {
+		return nil, err
+	}
 	if strides < 2*leastStride || strides&(strides-1) != 0 {
 		return nil, fmt.Errorf("the memory for frames has %d strides, not a power of two from %d up", strides, 2*leastStride)
 	}
@@ -119,9 +127,6 @@ func NewFrames(ctx context.Context, device *hca.Device, config FramesConfig) (*F
 	}
 	if !config.Striding {
 		f.implied = 1
-	}
-	if config.Compression == KeepHash {
-		f.hashes = ^uint32(0)
 	}
 	return f, nil
 }
@@ -228,8 +233,15 @@ func (f *Frames) Settle() uint32 {
 	return f.position
 }
 
-// Details describes frame i of the latest Take.
-func (f *Frames) Details(i int) Details { return f.details[i] }
+// Details describes frame i of the latest Take, until Settle lets the card overwrite its entry.
+func (f *Frames) Details(i int) Details {
+	from := f.origins[i]
+	e := f.ring.at(uint32(from) / entrySize)
+	if from&packedOrigin != 0 {
+		return Details{hash: uint32(from >> 32), status: e.status}
+	}
+	return Details{e.timestamp, e.hash, e.status}
+}
 
 // Damaged counts the frames that the card could not deliver. It is safe from any goroutine.
 func (f *Frames) Damaged() uint64 { return f.damaged.Load() }

@@ -40,23 +40,25 @@ func (r frameRing) at(index uint32) *frameEntry {
 	return (*frameEntry)(unsafe.Add(r.first, uintptr(index)*entrySize))
 }
 
-// locate returns the frame that a byte count describes, unless it is a filler or would lie outside the memory.
-func (f *Frames) locate(position, count uint32) (frame []byte, ok bool) {
-	offset, length := uint(position&f.mask)*uint(f.strideSize), uint(count&lengthBits)
-	if int32(count) < 0 || offset+length > uint(len(f.memory)) {
-		return nil, false
-	}
-	return (*[lengthBits]byte)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(f.memory)), offset))[:length:length], true
+// locate returns where in the memory the frame that a byte count describes would lie. A filler lies beyond its end.
+func (f *Frames) locate(position, count uint32) (offset, length uint) {
+	return uint(position&f.mask) * uint(f.strideSize), uint(count & (fillerBit | lengthBits))
+}
+
+// frame takes what locate has found to be inside the memory. The array is only a way to slice it unchecked.
+//
+//go:nocheckptr
+func (f *Frames) frame(offset, length uint) []byte {
+	return (*[lengthBits]byte)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(f.memory)), offset))[: length&lengthBits : length&lengthBits]
 }
 
 // takePlain adds to frames[:n] those whose entries are neither compressed nor out of
 // the ordinary, up to the ring's end.
-//
-//go:nocheckptr
 func (f *Frames) takePlain(frames [][]byte, n int) int {
-	index, position, first := f.taken&f.mask, f.position, n
+	index, position := f.taken&f.mask, f.position
 	frames = frames[:min(len(frames), n+int(f.mask+1-index))]
 	want := f.owner(f.taken) | be.Byte(3, prm.CQERespSend<<4)
+	f.taken -= uint32(n)
 	for next := uintptr(index) * entrySize; uint(n) < uint(len(frames)); n, next = n+1, next+entrySize {
 		e := (*frameEntry)(unsafe.Add(f.ring.first, next))
 		if atomic.LoadUint32(&e.tail)&be.Byte(3, kindBits|formatBits|ownerBit) != want {
@@ -64,47 +66,67 @@ func (f *Frames) takePlain(frames [][]byte, n int) int {
 		}
 		mmio.Acquire()
 		count := be.Swap32(e.length)
-		frame, ok := f.locate(position, count)
-		if !ok {
+		offset, length := f.locate(position, count)
+		if offset+length > uint(len(f.memory)) {
 			break
 		}
-		frames[n], f.details[uint8(n)] = frame, Details{e.timestamp, e.hash, e.status}
 		position += count>>stridesShift + f.implied
+		f.origins[uint8(n)] = origin(next)
+		frames[n] = f.frame(offset, length)
 	}
-	f.taken, f.position = f.taken+uint32(n-first), position
+	f.taken, f.position = f.taken+uint32(n), position
 	return n
 }
 
 // takeCompressed adds to frames[:n] those of the run in hand.
-//
-//go:nocheckptr
 func (f *Frames) takeCompressed(frames [][]byte, n int) int {
-	status, done := f.ring.at(f.taken&f.mask).status, f.run.done
-	for ; done < f.run.count && uint(n) < uint(len(frames)); done++ {
-		array := f.ring.at((f.taken + max(done&^(minisPerEntry-1), 1)) & f.mask)
-		mini := &(*[minisPerEntry]miniEntry)(unsafe.Pointer(array))[done%minisPerEntry]
-		count := be.Swap32(mini.length)
-		frame, ok := f.locate(f.position, count)
-		if !ok {
-			f.skip(count)
-			continue
+	title := origin(f.taken&f.mask)*entrySize | packedOrigin
+	for run := &f.run; n < len(frames); {
+		group := run.done &^ (minisPerEntry - 1)
+		array := (*[minisPerEntry]miniEntry)(unsafe.Pointer(f.ring.at((f.taken + max(group, 1)) & f.mask)))
+		minis := array[run.done-group : min(run.count-group, minisPerEntry)]
+		taken := f.takeMinis(frames, n, minis, title)
+		if n += taken; taken < len(minis) && n < len(frames) {
+			f.skip(be.Swap32(minis[taken].length))
+			taken++
 		}
-		frames[n], f.details[uint8(n)] = frame, Details{0, mini.hash & f.hashes, status}
-		f.position += count>>stridesShift + f.implied
-		n++
-	}
-	if f.run.done = done; done == f.run.count {
-		f.endRun()
+		if run.done += uint32(taken); run.done == run.count {
+			f.endRun()
+			break
+		}
 	}
 	return n
+}
+
+// takeMinis puts frames from frames[n] on, up to one that is out of the ordinary, and returns how many.
+func (f *Frames) takeMinis(frames [][]byte, n int, minis []miniEntry, title origin) (taken int) {
+	frames = frames[n:min(len(frames), n+len(minis))]
+	minis, position := minis[:len(frames)], f.position
+	for ; taken < len(frames); taken++ {
+		count := be.Swap32(minis[taken].length)
+		offset, length := f.locate(position, count)
+		if offset+length > uint(len(f.memory)) {
+			break
+		}
+		position += count>>stridesShift + f.implied
+		f.origins[uint8(n+taken)] = title | origin(minis[taken].hash)<<32
+		frames[taken] = f.frame(offset, length)
+	}
+	f.position = position
+	return taken
 }
 
 // endRun gives the entries of a run this pass's owner bit. The card left them stale or
 // filled them with lengths, either of which could pass for new in the next.
 func (f *Frames) endRun() {
-	end := f.taken + f.run.count
-	for count := f.taken + 1; count != end; count++ {
-		f.ring.at(count & f.mask).tail = f.owner(count) | be.Byte(3, prm.CQEInvalid<<4)
+	ring, end := f.ring, f.taken+f.run.count
+	for count := f.taken + 1; count != end; {
+		index, tail := count&f.mask, f.owner(count)|be.Byte(3, prm.CQEInvalid<<4)
+		stretch := min(end-count, f.mask+1-index)
+		for stop := index + stretch; index < stop; index++ {
+			ring.at(index).tail = tail
+		}
+		count += stretch
 	}
 	f.taken, f.run.count = end, 0
 }

@@ -105,8 +105,7 @@ func (h *Handle) WritePacketData(data []byte) error {
 	h.writing.Lock()
 	defer h.writing.Unlock()
 	for {
-		_, err := h.sender.Write(data)
-		if !errors.Is(err, ErrFull) {
+		if _, err := h.sender.Write(data); err == nil || !errors.Is(err, ErrFull) {
 			return err
 		}
 		if err := h.sender.Wait(h.life); err != nil {

@@ -44,6 +44,17 @@ func (r *Receiver) Receive(frames [][]byte) (n int, err error) {
 	return r.ring.Take(frames)
 }
 
+// lend keeps the latest frames in place until a sender has finished all that it has now.
+func (r *Receiver) lend(to *qp.EthSend) {
+	for i := len(r.loans) - 1; i >= 0 && r.loans[i].position == r.batchStart; i-- {
+		if r.loans[i].to == to {
+			r.loans[i].until = to.Posted()
+			return
+		}
+	}
+	r.loans = append(r.loans, loan{r.batchStart, to, to.Posted()})
+}
+
 // recall forgets the loans that have ended, and returns the position up to which memory is free.
 func (r *Receiver) recall() uint32 {
 	for i, l := range r.loans {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/mlx5/mlx5/internal/pages"
 	"github.com/mlx5/mlx5/pkg/hca"
@@ -97,16 +98,18 @@ func (s *Sender) refusal() error {
 
 // stage copies the frames that are too long to travel inside a request. The first is frame number posted.
 func (s *Sender) stage(frames [][]byte, posted uint64) [][]byte {
-	staged := frames
+	if !slices.ContainsFunc(frames, func(frame []byte) bool { return len(frame) > qp.MaxInlineFrame }) {
+		return frames
+	}
+	staged, slot := s.staged[:len(frames)], int(posted%uint64(s.slots))
 	for i, frame := range frames {
-		if len(frame) <= qp.MaxInlineFrame || len(frame) > s.slotSize {
-			continue
+		if len(frame) > qp.MaxInlineFrame && len(frame) <= s.slotSize {
+			room := s.copies.Bytes()[slot*s.slotSize:]
+			frame = room[:copy(room, frame)]
 		}
-		if &staged[0] == &frames[0] {
-			staged = s.staged[:copy(s.staged[:], frames)]
+		if staged[i], slot = frame, slot+1; slot == s.slots {
+			slot = 0
 		}
-		staged[i] = s.copies.Bytes()[int((posted+uint64(i))%uint64(s.slots))*s.slotSize:][:len(frame)]
-		copy(staged[i], frame)
 	}
 	return staged
 }
@@ -123,7 +126,7 @@ func (s *Sender) Send(region *hca.Region, frames [][]byte) (n int, err error) {
 // until they are sent, so the two must have one owner. Close the sender first.
 func (s *Sender) Forward(from *Receiver, frames [][]byte) (n int, err error) {
 	if n, err = s.Send(from.region, frames); n > 0 {
-		from.loans = append(from.loans, loan{from.batchStart, s.ring, s.ring.Posted()})
+		from.lend(s.ring)
 	}
 	return n, err
 }

@@ -42,36 +42,30 @@ func offloadWord(checksums bool) uint64 {
 // in region, and are the card's until Poll has counted them.
 func (q *EthSend) Send(region *hca.Region, frames [][]byte, inline int) (n int, err error) {
 	var from frameSource
-	if tag := from.init(region); !q.queue.gate.admits(tag) {
+	if tag := from.init(region, inline, q.maxFrame); !q.queue.gate.admits(tag) {
 		if q.queue.gate.isShut() {
 			return 0, q.queue.refusal()
 		}
 		return 0, region.Span(0, 1).Check(q.queue.tag)
 	}
 	sends := &q.queue.sends
-	inline = max(min(inline, MaxInlineFrame, q.maxFrame), MinFrame-1)
-	from.least, from.spread = uint(inline+1), uint(q.maxFrame-inline)
-	var last uint32
 	for n < len(frames) && err == nil {
-		if sends.Fills(0) {
-			err = ErrFull
-			break
-		}
 		next := sends.Next()
-		var taken int
-		if q.multiPacket {
-			taken = q.postPacked(&from, frames[n:])
-		} else {
-			taken = q.postSingle(&from, frames[n])
+		switch {
+		case sends.Fills(0):
+			err = ErrFull
+			continue
+		case q.multiPacket:
+			n += q.postPacked(&from, frames[n:])
+		default:
+			n += q.postEach(&from, frames[n:])
 		}
-		if n += taken; sends.Next() != next {
-			last = next
-		} else {
+		if sends.Next() == next {
 			err = q.refuse(frames[n])
 		}
 	}
-	if sends.Doorbell.Last != 0 {
-		q.flag(last, Signalled)
+	if last := sends.Doorbell.Last; last != 0 {
+		q.flag(uint32(be.Swap64(last)>>40), Signalled)
 		q.queue.Ring()
 	}
 	return n, err
@@ -119,32 +113,37 @@ func (q *EthSend) postPacked(from *frameSource, frames [][]byte) (n int) {
 	return n
 }
 
-// postSingle writes a request for one frame, and returns 1 unless it is refused.
-func (q *EthSend) postSingle(from *frameSource, frame []byte) int {
-	data, ok := from.segment(frame, q.header)
-	switch {
-	case ok && q.header == 0:
-		q.posted++
-		block := q.queue.begin(q.posted, opSend, 3, 0, 0)
-		block[2], block[3], block[4], block[5] = q.offloads, 0, data[0], data[1]
-	case ok && q.header == linkHeader:
-		q.posted++
-		block := q.queue.begin(q.posted, opSend, 4, 0, 0)
-		block[2], block[3] = q.offloads, be.Pair(0, be.Byte(1, linkHeader)|be.Byte(2, frame[0])|be.Byte(3, frame[1]))
-		block[4], block[5] = binary.NativeEndian.Uint64(frame[2:]), binary.NativeEndian.Uint64(frame[10:])
-		block[6], block[7] = data[0], data[1]
-	case ok:
-		rest := from.region.Span(int(from.offset(frame))+q.header, len(frame)-q.header)
-		return q.postParts(frame[:q.header], []hca.Span{rest})
-	case len(frame) >= MinFrame && len(frame) <= q.header, from.inlines(frame):
+// postEach writes a request for each of some frames, and returns how many: at least one, unless the first is refused.
+func (q *EthSend) postEach(from *frameSource, frames [][]byte) (n int) {
+	switch frame := frames[0]; {
+	case from.inlines(frame) || len(frame) >= MinFrame && len(frame) <= q.header:
 		return q.postParts(frame, nil)
-	default:
+	case !from.names(frame):
 		return 0
+	case q.header > linkHeader:
+		return q.postParts(frame[:q.header], []hca.Span{from.region.Span(int(from.offset(frame))+q.header, len(frame)-q.header)})
 	}
-	return 1
+	for _, frame := range frames {
+		if !from.names(frame) || len(frame) <= q.header || q.queue.sends.Fills(0) {
+			break
+		}
+		n++
+		if id := q.posted + uint64(n); q.header == 0 {
+			block := q.queue.begin(id, opSend, 3, 0, 0)
+			block[2], block[3] = q.offloads, 0
+			block[4], block[5] = from.segment(frame, 0)
+		} else {
+			block, head := q.queue.begin(id, opSend, 4, 0, 0), (*[linkHeader]byte)(frame)
+			block[2], block[3] = q.offloads, be.Pair(0, be.Byte(1, linkHeader)|be.Byte(2, head[0])|be.Byte(3, head[1]))
+			block[4], block[5] = binary.NativeEndian.Uint64(head[2:]), binary.NativeEndian.Uint64(head[10:])
+			block[6], block[7] = from.segment(frame, linkHeader)
+		}
+	}
+	q.posted += uint64(n)
+	return n
 }
 
-// postParts is postSingle for a frame made of head, which is copied, and then spans.
+// postParts is postEach for one frame made of head, which is copied, and then spans.
 // With spans, head is just the header that the card needs.
 func (q *EthSend) postParts(head []byte, spans []hca.Span) int {
 	const most = 6 // segments, for the longest header

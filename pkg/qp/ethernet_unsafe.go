@@ -17,10 +17,13 @@ type frameSource struct {
 	region        *hca.Region
 }
 
-func (s *frameSource) init(region *hca.Region) hca.Tag {
+// init has frames of up to inline bytes copied, and the others up to longest named.
+func (s *frameSource) init(region *hca.Region, inline, longest int) hca.Tag {
 	lengthAndKey, address, tag := region.Span(0, 1).Segment()
 	s.region, s.address, s.key = region, be.Swap64(address), lengthAndKey&be.Pair(0, ^uint32(0))
 	s.start, s.size = addressOf(region.Bytes()), uint(len(region.Bytes()))
+	inline = max(min(inline, MaxInlineFrame, longest), MinFrame-1)
+	s.least, s.spread = uint(inline+1), uint(max(min(longest, int(s.size))-inline, 0)) // so no named frame is longer than size
 	return tag
 }
 
@@ -31,26 +34,24 @@ func (s *frameSource) offset(frame []byte) uint { return addressOf(frame) - s.st
 // inlines reports whether a frame is one to copy into the ring.
 func (s *frameSource) inlines(frame []byte) bool { return uint(len(frame))-MinFrame < s.least-MinFrame }
 
-// segment names what follows the first skip bytes of a frame, if that is something, and the frame is one to name.
-func (s *frameSource) segment(frame []byte, skip int) (data inflight.Segment, ok bool) {
-	offset, length := s.offset(frame), uint(len(frame))
-	if length-s.least >= s.spread || offset > s.size || offset+length > s.size || len(frame) <= skip {
-		return data, false
-	}
-	return inflight.Segment{s.key | be.Pair(be.Swap32(uint32(len(frame)-skip)), 0), be.Swap64(s.address + uint64(offset) + uint64(skip))}, true
+// names reports whether a frame is one to send from where it lies.
+func (s *frameSource) names(frame []byte) bool {
+	return uint(len(frame))-s.least < s.spread && s.offset(frame) <= s.size-uint(len(frame))
+}
+
+// segment names what follows the first skip bytes of a frame.
+func (s *frameSource) segment(frame []byte, skip int) (first, second uint64) {
+	return s.key | be.Pair(be.Swap32(uint32(len(frame)-skip)), 0), be.Swap64(s.address + uint64(s.offset(frame)+uint(skip)))
 }
 
 // name fills room with a data segment for each frame, up to one that is not to be named. It returns how many.
 func (s *frameSource) name(room []inflight.Segment, frames [][]byte) int {
-	start, size, address, key, least, spread := s.start, s.size, s.address, s.key, s.least, s.spread
 	frames = frames[:min(len(frames), len(room))]
-	room = room[:len(frames)]
-	for i, frame := range frames {
-		offset, length := addressOf(frame)-start, uint(len(frame))
-		if length-least >= spread || offset > size || offset+length > size {
+	for i := s.namePairs(room, frames); i < len(frames); i++ {
+		if !s.names(frames[i]) {
 			return i
 		}
-		room[i][0], room[i][1] = key|be.Pair(be.Swap32(uint32(length)), 0), be.Swap64(address+uint64(offset))
+		room[i][0], room[i][1] = s.segment(frames[i], 0)
 	}
 	return len(frames)
 }

@@ -23,10 +23,10 @@ func replayEthernet(v *vector, s *stage, direct bool) error {
 			posted = q.postParts(r.Inline, nil)
 		case direct && len(r.Spans) == 1:
 			frame := append(slices.Clone(first.FirstBytes), make([]byte, int(first.Length)-len(first.FirstBytes))...)
-			posted = q.postSingle(&frameSource{
+			posted = q.postEach(&frameSource{
 				start: addressOf(frame), size: uint(len(frame)), address: uint64(first.Addr), key: be.Pair(0, be.Swap32(first.LKey)),
 				least: MinFrame, spread: hca.MaxMessage,
-			}, frame)
+			}, [][]byte{frame})
 		default:
 			r.Spans[0] = forgeSpan(uint64(first.Addr)+uint64(q.header), first.Length-uint32(q.header), first.LKey)
 			posted = q.postParts(first.FirstBytes[:q.header], r.Spans)
