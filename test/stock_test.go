@@ -65,6 +65,7 @@ func TestStock(t *testing.T) {
 	for _, program := range []string{
 		"ibv_rc_pingpong" + pingpong, "ibv_rc_pingpong -e" + pingpong, "ibv_ud_pingpong -s 1000" + pingpong, "ibv_srq_pingpong -q 4" + pingpong,
 		"ib_write_bw" + perftest, "ib_read_bw" + perftest, "ib_send_bw" + perftest, "ib_atomic_bw" + perftest, "ib_send_lat" + perftest,
+		"ibv_rc_pingpong -n 1 -c -s 9000000 -g " + gid, // a region of many pages
 	} {
 		stockPair(t, guest, program, program+" 127.0.0.1")
 	}
