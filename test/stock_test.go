@@ -99,7 +99,8 @@ func addPeer(t *testing.T, guest *rig.Guest) stockEthernet {
 // TestStockProfiles has the stock drivers talk from the old card to a VF.
 func TestStockProfiles(t *testing.T) {
 	lan := rig.NewLAN(t)
-	guest := bootStock(t, rig.Config{Cards: []string{lan.Device("cx4lx"), lan.Device("vf")}}, "mlx5_core mlx5_ib")
+	// This setting spares the time that thousands of keys for a cache would take.
+	guest := bootStock(t, rig.Config{Cards: []string{lan.Device("cx4lx"), lan.Device("vf")}, Kernel: "mlx5_core.prof_sel=1"}, "mlx5_core mlx5_ib")
 	g := addPeer(t, guest)
 	g.Run(t, "ethtool --set-priv-flags eth0 rx_cqe_compress on")
 	g.exchange("192.0.2.2", "rx_cqe_compress_pkts")
