@@ -27,7 +27,7 @@ func TestIB(t *testing.T) {
 	modes, managers := []string{"firmware", "driver"}, []string{"external", "builtin"}
 	lans := []*rig.LAN{rig.NewLAN(t), rig.NewLAN(t)}
 	device := func(cable, mode int) string {
-		return lans[cable].Device("ib") + ",sm=" + managers[cable] + ",sma=" + modes[mode]
+		return lans[cable].Device("ib") + ",acktimeout=5s,sm=" + managers[cable] + ",sma=" + modes[mode]
 	}
 	guest := rig.Boot(t, rig.Config{Cards: []string{device(0, 1), device(1, 0)}})
 	guest.Run(t, "modprobe -a mlx5_ib ib_umad")

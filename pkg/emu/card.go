@@ -38,6 +38,10 @@ type Config struct {
 
 	InfiniBand
 
+	// AckTimeout is the least that a queue pair waits for its peer, whatever its driver
+	// asks for. It lets a program with a fixed timeout outwait a peer on a busy machine.
+	AckTimeout time.Duration
+
 	CommandLatency time.Duration // of every firmware command; commands overlap
 	PageSize       int           // of the IOMMU; the host's by default
 	MemlockLimit   int           // most bytes mapped at once; 0 for no limit
@@ -104,11 +108,11 @@ func init() {
 	})
 }
 
-// ParseConfig reads a name of the form emu[:PROFILE][,lan=DIR][,loss=SHARE][,mac=MAC][,seed=N],
+// ParseConfig reads a name of the form emu[:PROFILE][,lan=DIR][,loss=SHARE][,mac=MAC][,seed=N][,acktimeout=DURATION],
 // and the settings of [InfiniBand].
 func ParseConfig(name vfio.Name) (Config, error) {
 	config := Config{Profile: name.Model, Dir: name.Settings["lan"]}
-	err := cmp.Or(name.CheckSettings("lan", "loss", "mac", "seed", "ibsim", "sm", "sma"), config.parse(name))
+	err := cmp.Or(name.CheckSettings("lan", "loss", "mac", "seed", "acktimeout", "ibsim", "sm", "sma"), config.parse(name))
 	if err != nil {
 		return config, err
 	}
@@ -124,6 +128,11 @@ func ParseConfig(name vfio.Name) (Config, error) {
 	if text, ok := name.Settings["mac"]; ok {
 		if config.MAC, err = net.ParseMAC(text); err != nil {
 			return config, fmt.Errorf("emu: mac=%q is not an address such as 02:00:00:00:00:01", text)
+		}
+	}
+	if text, ok := name.Settings["acktimeout"]; ok {
+		if config.AckTimeout, err = time.ParseDuration(text); err != nil {
+			return config, fmt.Errorf("emu: acktimeout=%q is not a duration such as 5s", text)
 		}
 	}
 	if text, ok := name.Settings["seed"]; ok {

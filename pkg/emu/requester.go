@@ -43,11 +43,11 @@ type requester struct {
 	timed               bool          // listed in Card.timed
 }
 
-func ackTimeout(code uint64) time.Duration {
+func (c *Card) ackTimeout(code uint64) time.Duration {
 	if code == 0 {
 		return 0
 	}
-	return max(4096*time.Nanosecond<<code, shortestAckTimeout)
+	return max(4096*time.Nanosecond<<code, shortestAckTimeout, c.config.AckTimeout)
 }
 
 // rnrDelay decodes the timer of an RNR NAK: 0.01, 0.02, 0.03, 0.04, 0.06, 0.08 ms and so on, with 0 the longest.

@@ -175,7 +175,7 @@ func (c *Card) enterRTS(q *queuePair, context []byte) error {
 	first := psn(prm.QPC.NextSendPSN.Get(context))
 	q.oldestPSN, q.nextPSN, q.sentPSN, q.freePSN, q.rewoundTo = first, first, first, first, -1
 	q.maxReads = 1 << prm.QPC.LogSraMax.Get(context)
-	q.ackTimeout = ackTimeout(inPath(prm.Ads.AckTimeout).Get(context))
+	q.ackTimeout = c.ackTimeout(inPath(prm.Ads.AckTimeout).Get(context))
 	if !prm.QPC.NoSQ.Bool(context) {
 		q.sq.state = sendRunning
 	}
