@@ -2,7 +2,7 @@ package main
 
 /*
 #include <valgrind/callgrind.h>
-static void instrument(void) { CALLGRIND_START_INSTRUMENTATION; }
+static void instrument(void) { CALLGRIND_START_INSTRUMENTATION; CALLGRIND_TOGGLE_COLLECT; }
 static void dump(void) { CALLGRIND_DUMP_STATS; }
 static void zero(void) { CALLGRIND_ZERO_STATS; }
 */
@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"os"
 	"regexp"
+	"runtime"
 	"strconv"
 )
 
@@ -20,7 +21,7 @@ const dumpVariable = "BENCH_CALLGRIND_DUMP"
 
 // underCallgrind returns the command and environment that count a program's instructions. Few virtual machines have a counter.
 func underCallgrind(dump string, program []string) (command, environment []string) {
-	return append([]string{"valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", "--callgrind-out-file=" + dump}, program...),
+	return append([]string{"valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", "--collect-atstart=no", "--callgrind-out-file=" + dump}, program...),
 		append(os.Environ(), dumpVariable+"="+dump, "GODEBUG=asyncpreemptoff=1", "GOGC=off", "GOMAXPROCS=1")
 }
 
@@ -32,7 +33,10 @@ var (
 
 // instructions is how many have run so far, without those of counting them.
 func instructions() float64 {
-	C.instrument()
+	if dumps == 0 { // count on this thread alone, and stay on it
+		runtime.LockOSThread()
+		C.instrument()
+	}
 	C.dump()
 	dumps++
 	name := fmt.Sprint(os.Getenv(dumpVariable), ".", dumps)
