@@ -16,6 +16,7 @@ func (l *Lane) LapThroughCgo(first, end uint64) (sum uint64) {
 	if c.shape.verb == C.RECEIVE || c.shape.verb == C.SHARED_RECEIVE {
 		completions = c.shape.batch
 	}
+	wcs := &c.wcs[0] // written out in the call, it would have cgo check the whole array for Go pointers
 	for i := first; i < end; i += batch {
 		if c.shape.verb == C.MASKED_ADD { // it takes three calls of the extended API, which a wrapper would join in C
 			C.lane_post(c, C.uint64_t(i))
@@ -25,7 +26,7 @@ func (l *Lane) LapThroughCgo(first, end uint64) (sum uint64) {
 		if l.post(i) != 0 {
 			panic("posting failed")
 		}
-		for k := range C.ibv_poll_cq(c.cq, completions, &c.wcs[0]) {
+		for k := range C.ibv_poll_cq(c.cq, completions, wcs) {
 			done := &c.wcs[k]
 			if sum += uint64(done.wr_id); done.status != C.IBV_WC_SUCCESS {
 				panic("a request failed")
@@ -67,11 +68,12 @@ func (l *Lane) post(first uint64) C.int {
 	if shape.queues > 1 {
 		queue = &unsafe.Slice(c.queues, shape.queues)[laps.Order[first%laps.Choices]]
 	}
+	sends, badSend, receives, badReceive := &c.sends[0], &c.bad_send, &c.receives[0], &c.bad_receive
 	switch shape.verb {
 	case C.SHARED_RECEIVE:
-		return C.ibv_post_srq_recv(c.srq, &c.receives[0], &c.bad_receive)
+		return C.ibv_post_srq_recv(c.srq, receives, badReceive)
 	case C.RECEIVE:
-		return C.ibv_post_recv(queue.qp, &c.receives[0], &c.bad_receive)
+		return C.ibv_post_recv(queue.qp, receives, badReceive)
 	}
-	return C.ibv_post_send(queue.qp, &c.sends[0], &c.bad_send)
+	return C.ibv_post_send(queue.qp, sends, badSend)
 }

@@ -16,7 +16,7 @@ type Receives struct {
 	Posted, Done uint32 // counts of requests
 	Shared       bool
 	order        []uint16 // of a shared queue: the slot for the request with each count, modulo their number
-	tail         uint32   // the last in order
+	Tail         uint32   // the last in order
 
 	abandoned []uint32    // slots of a stopped shared queue that are yet to be reported
 	recent    *hca.Region // the last that Deliver copied to
@@ -26,12 +26,17 @@ type Receives struct {
 func (r *Receives) Init(memory []byte, slotSize, depth int, shared bool) {
 	*r = Receives{Ring: newRing(memory, slotSize), slotSize: uint32(slotSize), Depth: uint32(depth), Shared: shared}
 	if shared {
-		r.order, r.tail = make([]uint16, r.Slots()), r.mask
+		r.order, r.Tail = make([]uint16, r.Slots()), r.mask
 		for i := range r.mask + 1 {
 			r.order[i] = uint16(i)
 			*r.link(i) = be.Swap16(uint16((i + 1) & r.mask))
 		}
 	}
+}
+
+// Compact reports whether each slot holds one span.
+func (r *Receives) Compact() bool {
+	return r.slotSize == SegmentSize || r.Shared && r.slotSize == 2*SegmentSize
 }
 
 // Full reports whether there is no room for a request.
@@ -49,39 +54,22 @@ func (r *Receives) Begin(id uint64) uint32 {
 }
 
 // SlotFor returns the slot of a shared queue that the request with a count takes.
-func (r *Receives) SlotFor(count uint32) uint32 { return uint32(*r.inOrder(count)) }
-
-// Order is SlotFor for up to n requests. It stops where the array wraps.
-func (r *Receives) Order(count uint32, n int) []uint16 {
-	rest := r.order[count&r.mask:]
-	return rest[:min(n, len(rest))]
-}
+func (r *Receives) SlotFor(count uint32) uint32 { return uint32(*r.InOrder(count)) }
 
 // End frees the slot of a request, given the counter in its completion, and returns its index.
+// A shared queue's goes to the end of the list.
 func (r *Receives) End(counter uint32) uint32 {
 	return inlined(func() uint32 {
-		if r.Shared {
-			return r.EndShared(counter)
+		if r.Done++; !r.Shared {
+			return r.Done - 1
 		}
-		r.Done++
-		return r.Done - 1
+		*r.link(r.Tail), *r.InOrder(r.Done - 1), r.Tail = be.Swap16(uint16(counter)), uint16(counter), counter
+		return counter
 	})
 }
 
 // inlined gets body past the compiler's budget for inlining, as in package qp.
 func inlined(body func() uint32) uint32 { return body() }
-
-// EndShared is End for a queue that is known to be shared. The slot goes to the end of the list.
-func (r *Receives) EndShared(index uint32) uint32 {
-	return inlinedShared(func() uint32 {
-		link, place := r.link(r.tail), r.inOrder(r.Done)
-		r.tail, r.Done = index, r.Done+1
-		*link, *place = be.Swap16(uint16(index)), uint16(index)
-		return index
-	})
-}
-
-func inlinedShared(body func() uint32) uint32 { return body() }
 
 // Idle reports whether no request is in flight, also after a faulty card has ended more than were posted.
 func (r *Receives) Idle() bool { return int32(r.Posted-r.Done) <= 0 }

@@ -1,6 +1,10 @@
 package inflight
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"github.com/mlx5/mlx5/internal/be"
+)
 
 // Ring is a power-of-two number of slots in device memory, and a request id for each.
 // Every index is masked, so the pointers below cannot leave it.
@@ -23,11 +27,8 @@ func (r Ring) ID(index uint32) *uint64 {
 	return (*uint64)(unsafe.Add(r.ids, uintptr(index&r.mask)*8))
 }
 
-// IDs is ID for up to n slots from an index on. It stops at the ring's end.
-func (r Ring) IDs(index uint32, n int) []uint64 {
-	rest := unsafe.Slice((*uint64)(r.ids), r.mask+1)[index&r.mask:]
-	return rest[:min(n, len(rest))]
-}
+// Rest is how many slots there are from an index to the ring's end.
+func (r Ring) Rest(index uint32) int { return int(^index&r.mask) + 1 }
 
 // Slots is how many the ring has.
 func (r Ring) Slots() int { return int(r.mask) + 1 }
@@ -53,9 +54,6 @@ func (r *Receives) Narrow(index uint32) *Segment {
 	return (*Segment)(unsafe.Add(r.slots, uintptr(index&r.mask)*SegmentSize))
 }
 
-// Narrows is Narrow for n slots, which must not cross the ring's end.
-func (r *Receives) Narrows(index uint32, n int) []Segment { return unsafe.Slice(r.Narrow(index), n) }
-
 // LinkedSlot is a slot of a shared ring that holds one span. It starts with struct
 // mlx5_wqe_srq_next_seg of Linux's include/linux/mlx5/device.h.
 type LinkedSlot struct {
@@ -64,6 +62,9 @@ type LinkedSlot struct {
 	_    [12]byte
 	Span Segment
 }
+
+// Link makes another slot follow this one.
+func (s *LinkedSlot) Link(index uint16) { s.next = be.Swap16(index) }
 
 // Linked returns the slot at an index of a shared ring of LinkedSlots.
 func (r Ring) Linked(index uint32) *LinkedSlot {
@@ -85,7 +86,8 @@ func (r *Receives) Segments(index uint32) []Segment {
 
 func (r *Receives) link(index uint32) *uint16 { return &(*LinkedSlot)(r.slot(index)).next }
 
-func (r *Receives) inOrder(count uint32) *uint16 {
+// InOrder is where a shared queue keeps the slot that the request with a count takes.
+func (r *Receives) InOrder(count uint32) *uint16 {
 	return (*uint16)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(r.order)), uintptr(count&r.mask)*2))
 }
 
@@ -93,3 +95,6 @@ func (r *Receives) inOrder(count uint32) *uint16 {
 func (s *Sends) Segment(index uint32) *Segment {
 	return (*Segment)(unsafe.Add(s.slots, uintptr(index&(s.mask*perBlock+perBlock-1))*SegmentSize))
 }
+
+// Step returns the element after the one at p. It must be in the same array.
+func Step[T any](p *T) *T { return (*T)(unsafe.Add(unsafe.Pointer(p), unsafe.Sizeof(*p))) }

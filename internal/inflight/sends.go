@@ -52,7 +52,7 @@ func (s *Sends) Fills(blocks uint32) bool {
 
 // Room is how many blocks can be written in one run without filling the queue. It may be negative.
 func (s *Sends) Room() int {
-	return min(int(int16(s.Done+s.Depth-s.Next())), s.Slots()-int(s.Next()&s.mask))
+	return min(int(int16(s.Done+s.Depth-s.Next())), s.Rest(s.Next()))
 }
 
 // Wraps reports whether the next request, of some blocks, would cross the ring's end.

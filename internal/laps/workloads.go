@@ -134,26 +134,30 @@ func datagram(l *Lane, first, end uint64) (sum uint64) {
 	return sum
 }
 
-func batches(l *Lane, first, end uint64) (sum uint64) {
-	q, c, template := l.rc, l.cq, l.template
-	var room [32]qp.Transfer
-	batch, stride := room[:l.Batch], Page
-	if l.Inline {
-		stride = Line
-	}
-	for i := first; i < end; {
-		for k := range batch {
-			t := &batch[k]
-			t.ID, t.Local, t.Remote = i, int(i%Buffers)*stride, page(i)
-			i++
+func pageBatches(l *Lane, first, end uint64) uint64   { return batches(l, first, end, Page) }
+func inlineBatches(l *Lane, first, end uint64) uint64 { return batches(l, first, end, Line) }
+
+func batches(l *Lane, first, end uint64, stride int) uint64 {
+	return inlinedLap(func() (sum uint64) {
+		q, c, template := l.rc, l.cq, l.template
+		var room [32]qp.Transfer
+		batch := room[:l.Batch]
+		for i := first; i < end; {
+			for k := range batch {
+				t := &batch[k]
+				t.ID, t.Local, t.Remote = i, int(i%Buffers)*stride, page(i)
+				i++
+			}
+			_, err := template.Post(batch, qp.Signalled)
+			must(err)
+			q.Ring()
+			sum += take(c).ID
 		}
-		_, err := template.Post(batch, qp.Signalled)
-		must(err)
-		q.Ring()
-		sum += take(c).ID
-	}
-	return sum
+		return sum
+	})
 }
+
+func inlinedLap(body func() uint64) uint64 { return body() }
 
 // receiver is a queue pair or a shared receive queue.
 type receiver interface {
@@ -163,13 +167,14 @@ type receiver interface {
 
 func receive(l *Lane, first, end uint64) (sum uint64) {
 	var done [32]cq.Completion
+	buffers := l.buffers[:]
 	for i := first; i < end; {
-		for k := range l.buffers {
-			b := &l.buffers[k]
+		for k := range buffers {
+			b := &buffers[k]
 			b.ID, b.Offset = i, page(i)
 			i++
 		}
-		_, err := l.receiver.RecvBatch(l.region, Page, l.buffers[:])
+		_, err := l.receiver.RecvBatch(l.region, Page, buffers)
 		must(err)
 		l.receiver.RingRecv()
 		if n, err := l.cq.Poll(done[:]); n != len(done) {

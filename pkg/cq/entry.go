@@ -108,9 +108,9 @@ func (e *entry) completion(id uint64, length uint32) (c Completion) {
 	return c
 }
 
-// complete is completion for a result that is wanted in memory.
-func (e *entry) complete(c *Completion, id uint64, length uint32) {
-	c.ID, c.Bytes, c.immediate = id, length, e.immediate
+// complete is completion for a receive whose result is wanted in memory.
+func (e *entry) complete(c *Completion, id uint64) {
+	c.ID, c.Bytes, c.immediate = id, be.Swap32(e.length), e.immediate
 	c.words.source, c.words.queueAndTail = e.word(20), e.word(56)
 }
 

@@ -55,80 +55,17 @@ func inlined(body func() (Completion, bool, error)) (Completion, bool, error) { 
 // Poll fills done with as many completions as there are, and never waits. It stops
 // at an error, which is as for [Queue.Next] and comes after the first n.
 func (c *Queue) Poll(done []Completion) (n int, err error) {
-	for n < len(done) {
+	for {
+		if n += c.takeReceives(done[n:]); n == len(done) {
+			return n, nil
+		}
 		next, ok, err := c.Next()
 		if !ok {
 			return n, err
 		}
 		done[n] = next
-		if n++; next.Op().IsRecv() {
-			n += c.takeReceives(done[n:])
-		}
+		n++
 	}
-	return n, nil
-}
-
-// takeReceives takes a run of plain receives of one work queue, which is how they mostly come.
-func (c *Queue) takeReceives(done []Completion) (n int) {
-	if !c.ready() {
-		return 0
-	}
-	mmio.Acquire()
-	done = done[:min(len(done), c.leftInStride()-1)]
-	r := run{c.current(), c.step, c.owner | be.Byte(3, prm.CQERespSend<<4), c.current().userIndex}
-	switch receives := c.receives.get(be.Swap32(r.userIndex) & c.mask); {
-	case receives == nil:
-	case receives.Shared:
-		n = r.takeShared(done, receives)
-	default:
-		n = r.takeInOrder(done, receives.IDs(receives.Done, len(done)))
-		receives.Done += uint32(n)
-	}
-	c.next += uintptr(n) * c.step
-	return n
-}
-
-// run is entries that are alike, within one stride.
-type run struct {
-	first           *entry
-	step            uintptr
-	last, userIndex uint32 // the state in each one's last byte, and its queue
-}
-
-func (r run) written(e *entry) bool {
-	return atomic.LoadUint32(&e.tail)&be.Byte(3, kindBits|formatBits|ownerBit) == r.last
-}
-
-//go:noinline
-func (r run) takeInOrder(done []Completion, ids []uint64) int {
-	e, done := r.first, done[:len(ids)]
-	for i, id := range ids {
-		if !r.written(e) {
-			return i
-		}
-		if mmio.Acquire(); e.userIndex != r.userIndex {
-			return i
-		}
-		e.complete(&done[i], id, be.Swap32(e.length))
-		e = e.after(r.step)
-	}
-	return len(ids)
-}
-
-//go:noinline
-func (r run) takeShared(done []Completion, receives *inflight.Receives) int {
-	e := r.first
-	for i := range done {
-		if !r.written(e) {
-			return i
-		}
-		if mmio.Acquire(); e.userIndex != r.userIndex {
-			return i
-		}
-		e.complete(&done[i], *receives.ID(receives.EndShared(e.counter())), be.Swap32(e.length))
-		e = e.after(r.step)
-	}
-	return len(done)
 }
 
 // nextRare is Next for all but a sent request or a plain receive, and for the last entry of a stride.

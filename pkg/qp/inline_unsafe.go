@@ -66,20 +66,32 @@ func putInline(segment *uint64, data []byte) {
 
 func inlinedCopy(body func()) { body() }
 
-// putSpans writes data segments, which must not cross the ring's end, into room that
-// is free. It reports false if a span lacks the tag, or if together they are too long.
-func putSpans(segment *uint64, spans []hca.Span, tag hca.Tag) bool {
-	return inlinedTest(func() bool {
+// putSpans writes data segments, which must not cross the ring's end, into room that is
+// free. It returns 0 only if every span has the tag and together they are not too long.
+// The first few are written out, so that for a list of constant length no loop is left.
+func putSpans(segment *uint64, spans []hca.Span, tag hca.Tag) uint64 {
+	return inlinedWord(func() (fault uint64) {
 		var length uint64
-		var strange hca.Tag
-		for i, span := range spans {
-			first, second, has := span.Segment()
-			to := (*inflight.Segment)(unsafe.Add(unsafe.Pointer(segment), i*inflight.SegmentSize))
-			to[0], to[1], strange, length = first, second, strange|(has^tag), length+uint64(uint32(span.Len()))
+		to := unsafe.Pointer(segment)
+		put := func(i int) {
+			first, second, has := spans[i].Segment()
+			*(*uint64)(unsafe.Add(to, i*16)), *(*uint64)(unsafe.Add(to, i*16+8)) = first, second
+			fault, length = fault|uint64(has^tag), length+uint64(be.Swap32(be.First(first)))
 		}
-		return strange == 0 && length <= hca.MaxMessage
+		if put(0); len(spans) > 1 {
+			put(1)
+		}
+		if len(spans) > 2 {
+			put(2)
+		}
+		for i := 3; i < len(spans); i++ {
+			put(i)
+		}
+		return fault | (length-1)/hca.MaxMessage
 	})
 }
+
+func inlinedWord(body func() uint64) uint64 { return body() }
 
 func inlinedDo(body func()) { body() }
 

@@ -111,7 +111,7 @@ func (q *RC) postList(id uint64, op operation, spans []hca.Span, remote hca.Remo
 		segments := header + uint32(len(spans))
 		blocks := inflight.Blocks(segments)
 		if uint(len(spans)-1) >= MaxSpans || q.sends.Fills(blocks) || q.sends.Wraps(blocks) ||
-			!putSpans(&q.sends.Block(q.sends.Next())[header*2], spans, q.gate.holds()) {
+			putSpans(&q.sends.Block(q.sends.Next())[header*2], spans, q.gate.holds()) != 0 {
 			return q.postSpans(id, op, spans, remote, flags)
 		}
 		if block := q.begin(id, op, segments, flags, 0); op != opSend {

@@ -41,7 +41,7 @@ func (q *receiveQueue) setUp(flight *inflight.Queue, tag hca.Tag, maxSpans int, 
 
 func (q *receiveQueue) openReceives() {
 	q.list.open(q.domain)
-	if len(q.receives.Segments(0)) == 1 {
+	if q.receives.Compact() {
 		q.single.open(q.domain)
 	}
 }

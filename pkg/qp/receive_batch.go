@@ -2,6 +2,7 @@ package qp
 
 import (
 	"github.com/mlx5/mlx5/internal/be"
+	"github.com/mlx5/mlx5/internal/inflight"
 	"github.com/mlx5/mlx5/pkg/hca"
 )
 
@@ -16,54 +17,56 @@ type Buffer struct {
 func (q *receiveQueue) RecvBatch(region *hca.Region, length int, buffers []Buffer) (n int, err error) {
 	r := &q.receives
 	lengthAndKey, address, tag := region.Span(0, length).Segment()
+	address, lastOffset := be.Swap64(address), uint(len(region.Bytes())-length)
 	for n < len(buffers) {
-		if q.single.admits(tag) {
-			run := buffers[n:][:min(len(buffers)-n, int(r.Depth-(r.Posted-r.Done)))]
-			filled, lastOffset := 0, uint(len(region.Bytes())-length)
-			if r.Shared {
-				filled = q.fillShared(run, lengthAndKey, be.Swap64(address), lastOffset)
-			} else {
-				filled = q.fillOwn(run, lengthAndKey, be.Swap64(address), lastOffset)
-			}
-			if filled > 0 {
-				r.Posted += uint32(filled)
-				n += filled
-				continue
-			}
+		filled, run := 0, buffers[n:][:min(len(buffers)-n, int(r.Depth-(r.Posted-r.Done)), r.Rest(r.Posted))]
+		switch {
+		case !q.single.admits(tag) || len(run) == 0:
+		case r.Shared:
+			filled = fillShared(r, run, lengthAndKey, address, lastOffset)
+		default:
+			filled = fillOwn(r, run, lengthAndKey, address, lastOffset)
 		}
-		if err := q.recvSpan(buffers[n].ID, region.Span(buffers[n].Offset, length)); err != nil {
-			return n, err
+		if r.Posted += uint32(filled); filled == 0 {
+			if err := q.recvSpan(buffers[n].ID, region.Span(buffers[n].Offset, length)); err != nil {
+				return n, err
+			}
+			filled = 1
 		}
-		n++
+		n += filled
 	}
 	return n, nil
 }
 
-// fillOwn writes receives up to the ring's end, or to one that is out of range, and returns how many.
-func (q *receiveQueue) fillOwn(buffers []Buffer, lengthAndKey, address uint64, lastOffset uint) int {
-	r := &q.receives
-	ids := r.IDs(r.Posted, len(buffers))
-	slots, buffers := r.Narrows(r.Posted, len(ids))[:len(ids)], buffers[:len(ids)]
-	for i := range ids {
-		b, slot := &buffers[i], &slots[i]
+// fillOwn writes receives, which do not cross the ring's end, up to one that is out of range. It returns how many.
+//
+//go:noinline
+func fillOwn(r *inflight.Receives, buffers []Buffer, lengthAndKey, address uint64, lastOffset uint) int {
+	slot, id, b := r.Narrow(r.Posted), r.ID(r.Posted), &buffers[0]
+	for left := len(buffers); ; slot, id, b = inflight.Step(slot), inflight.Step(id), inflight.Step(b) {
 		if uint(b.Offset) > lastOffset {
-			return i
+			return len(buffers) - left
 		}
-		ids[i], slot[0], slot[1] = b.ID, lengthAndKey, be.Swap64(address+uint64(b.Offset))
+		slot[0], slot[1] = lengthAndKey, be.Swap64(address+uint64(b.Offset))
+		if *id, left = b.ID, left-1; left == 0 {
+			return len(buffers)
+		}
 	}
-	return len(ids)
 }
 
 // fillShared is fillOwn for a ring whose slots are linked.
-func (q *receiveQueue) fillShared(buffers []Buffer, lengthAndKey, address uint64, lastOffset uint) int {
-	ring, order := q.receives.Ring, q.receives.Order(q.receives.Posted, len(buffers))
-	buffers = buffers[:len(order)]
-	for i, index := range order {
-		b, slot := &buffers[i], ring.Linked(uint32(index))
+//
+//go:noinline
+func fillShared(r *inflight.Receives, buffers []Buffer, lengthAndKey, address uint64, lastOffset uint) int {
+	ring, index, b := r.Ring, r.InOrder(r.Posted), &buffers[0]
+	for left := len(buffers); ; index, b = inflight.Step(index), inflight.Step(b) {
 		if uint(b.Offset) > lastOffset {
-			return i
+			return len(buffers) - left
 		}
-		*ring.ID(uint32(index)), slot.Span[0], slot.Span[1] = b.ID, lengthAndKey, be.Swap64(address+uint64(b.Offset))
+		slot, id := ring.Linked(uint32(*index)), ring.ID(uint32(*index))
+		slot.Span[0], slot.Span[1] = lengthAndKey, be.Swap64(address+uint64(b.Offset))
+		if *id, left = b.ID, left-1; left == 0 {
+			return len(buffers)
+		}
 	}
-	return len(order)
 }

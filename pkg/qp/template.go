@@ -12,14 +12,14 @@ import (
 // Template is the fastest way to post many sends, writes or reads of one length.
 // What they have in common is checked and encoded once. It belongs to its queue's owner.
 type Template struct {
-	q           *RC
-	form        form
-	blocks      int    // in each request
-	shape, step uint64 // the first word of each but for its index, and what that grows by
+	q      *RC
+	form   form
+	blocks int    // in each request
+	shape  uint64 // the first word of each, in the host's order and without its index
 
-	lastOffset          uint // the largest at which the local data fits
-	local, lengthAndKey uint64
-	remote, remoteKey   uint64
+	lastOffset    uint      // the largest at which the local data fits
+	local, remote uint64    // the addresses that offsets count from
+	keys          [2]uint64 // the words that follow the remote address
 
 	op     operation
 	length int
@@ -43,7 +43,7 @@ func (q *RC) NewTemplate(op cq.Op, region *hca.Region, length int, remote hca.Re
 		return nil, err
 	}
 	lengthAndKey, address, _ := span.Segment()
-	t.region, t.lengthAndKey, t.local = region, lengthAndKey, be.Swap64(address)
+	t.region, t.keys[1], t.local = region, lengthAndKey, be.Swap64(address)
 	switch {
 	case length == 0:
 	case op == cq.OpSend:
@@ -65,16 +65,15 @@ func (q *RC) NewInlineTemplate(op cq.Op, source []byte, length int, remote hca.R
 	case length > MaxInline:
 		return nil, ErrInlineTooLong
 	}
-	switch t.source = source; {
+	t.source, t.keys[1] = source, be.Pair(inlineHeader(length), 0)
+	switch {
 	case length == 0 || length > maxShortInline:
 	case op == cq.OpWrite && length == 8:
 		t.form = wordWrite
-	case op == cq.OpWrite:
-		t.form = shortWrite
-	case length == 64:
+	case op == cq.OpSend && length == 64:
 		t.form = lineSend
 	default:
-		t.form = shortSend
+		t.form = short
 	}
 	return t, nil
 }
@@ -88,11 +87,10 @@ func (q *RC) newTemplate(op cq.Op, size, length, dataSegments int, remote hca.Re
 	}
 	segments := headerSegments(operation(op)) + uint32(dataSegments)
 	t := &Template{
-		q: q, shape: q.sends.Head | shapeWord(operation(op), segments), blocks: int(inflight.Blocks(segments)),
+		q: q, shape: be.Swap64(q.sends.Head | shapeWord(operation(op), segments)), blocks: int(inflight.Blocks(segments)),
 		lastOffset: uint(size - length), remote: uint64(remote.Address), op: operation(op), length: length, at: remote,
 	}
-	t.step = be.Swap64(indexWord(uint32(t.blocks)))
-	_, t.remoteKey = remoteWords(remote)
+	_, t.keys[0] = remoteWords(remote)
 	return t, nil
 }
 
@@ -100,7 +98,7 @@ func (q *RC) newTemplate(op cq.Op, size, length, dataSegments int, remote hca.Re
 // many were posted: if that is not all, the error is why the next was refused.
 func (t *Template) Post(batch []Transfer, flags Flags) (n int, err error) {
 	return inlinedCount(func() (int, error) {
-		if len(batch) > 0 && len(batch)*t.blocks <= t.q.sends.Room() && t.postRun(batch, flags) {
+		if len(batch) > 0 && t.postRun(batch, flags) {
 			return len(batch), nil
 		}
 		return t.postInParts(batch, flags)

@@ -150,12 +150,12 @@ func TestHotPathsAreInlined(t *testing.T) {
 	if out, err := exec.Command("go", "build", "-o", archive, "../../internal/laps").CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
-	const laps = `laps\.(write8|writePage|fetchAdd|compareSwap|maskedAdd|send64|sendRandom|gather|datagram|batches|emptyPoll)$`
+	const laps = `laps\.(write8|writePage|fetchAdd|compareSwap|maskedAdd|send64|sendRandom|gather|datagram|pageBatches|emptyPoll)$`
 	code, err := exec.Command("go", "tool", "objdump", "-s", laps, archive).Output()
 	if err != nil || bytes.Count(code, []byte("TEXT ")) != 11 {
 		t.Fatal("not all laps were disassembled: ", err)
 	}
-	allowed := regexp.MustCompile(`uar\.ring|\.post(Span|Inline|Atomic|Run|InParts)|nextRare|memmove|panic|morestack`)
+	allowed := regexp.MustCompile(`uar\.ring|\.post(Span|Inline|Atomic|Transfers|Words|Lines|Sends|Short|InParts)|nextRare|memmove|panic|morestack`)
 	for _, line := range regexp.MustCompile(`(CALL|XCHG|LOCK).*`).FindAll(code, -1) {
 		if !allowed.Match(line) {
 			t.Errorf("on a hot path: %s", line)

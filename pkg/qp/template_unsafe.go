@@ -17,79 +17,95 @@ const (
 	spanSend
 	wordWrite // of 8 inline bytes
 	lineSend  // of 64
-	shortWrite
-	shortSend
+	short     // any other inline length up to 64
 )
 
-// postRun posts all of a batch, which is not empty, into room that does not cross
-// the ring's end. If it reports false, the long way must say why.
+// postRun posts all of a batch, which is not empty. If it reports false, the long way must do it, or say why not.
 func (t *Template) postRun(batch []Transfer, flags Flags) bool {
-	if t.q.gate.isShut() || t.region != nil && t.region.Closed() {
-		return false
-	}
-	var last *inflight.Block
-	switch local, source := t.local, unsafe.Pointer(unsafe.SliceData(t.source)); t.form {
-	case spanTransfer:
-		lengthAndKey, remote, remoteKey := t.lengthAndKey, t.remote, t.remoteKey
-		last = t.each(batch, 1, func(block *inflight.Block, localOffset, remoteOffset int) {
-			block[2], block[3] = be.Swap64(remote+uint64(remoteOffset)), remoteKey
-			block[4], block[5] = lengthAndKey, be.Swap64(local+uint64(localOffset))
-		})
-	case spanSend:
-		lengthAndKey := t.lengthAndKey
-		last = t.each(batch, 1, func(block *inflight.Block, localOffset, _ int) {
-			block[2], block[3] = lengthAndKey, be.Swap64(local+uint64(localOffset))
-		})
-	case wordWrite:
-		remote, remoteKey := t.remote, t.remoteKey
-		last = t.each(batch, 1, func(block *inflight.Block, localOffset, remoteOffset int) {
-			block[2], block[3] = be.Swap64(remote+uint64(remoteOffset)), remoteKey
-			putShortFrom(&block[4], unsafe.Add(source, localOffset), 8)
-		})
-	case lineSend:
-		last = t.each(batch, 2, func(block *inflight.Block, localOffset, _ int) {
-			putShortFrom(&block[2], unsafe.Add(source, localOffset), 64)
-		})
-	case shortWrite:
-		last = t.each(batch, t.blocks, func(block *inflight.Block, localOffset, remoteOffset int) {
-			block[2], block[3] = be.Swap64(t.remote+uint64(remoteOffset)), t.remoteKey
-			putShortFrom(&block[4], unsafe.Add(source, localOffset), t.length)
-		})
-	case shortSend:
-		last = t.each(batch, t.blocks, func(block *inflight.Block, localOffset, _ int) {
-			putShortFrom(&block[2], unsafe.Add(source, localOffset), t.length)
-		})
-	}
-	if last == nil {
-		return false
-	}
-	doorbell := &t.q.sends.Doorbell
-	doorbell.Cursor += uint32(len(batch) * t.blocks)
-	doorbell.Last, last[1] = last[0], flags.word(0)
-	return true
-}
-
-// each is the loop, into which body is inlined. It returns the last request, or nil at an offset
-// that is out of range. The index cannot wrap within a run, since the ring's size divides 65536.
-func (t *Template) each(batch []Transfer, blocks int, body func(block *inflight.Block, localOffset, remoteOffset int)) *inflight.Block {
-	return inlinedBlock(func() *inflight.Block {
-		s := &t.q.sends
-		block, id := unsafe.Pointer(s.Block(s.Next())), unsafe.Pointer(s.ID(s.Next()))
-		first, step, lastOffset := be.Swap64(t.shape|indexWord(s.Next())), t.step, t.lastOffset
-		r := unsafe.SliceData(batch)
-		for end := (*Transfer)(unsafe.Add(unsafe.Pointer(r), (len(batch)-1)*transferSize)); uint(r.Local) <= lastOffset; {
-			words := (*inflight.Block)(block)
-			body(words, r.Local, r.Remote)
-			*(*uint64)(id) = r.ID
-			words[0], words[1] = be.Swap64(first), 0
-			if r == end {
-				return words
-			}
-			r, first = (*Transfer)(unsafe.Add(unsafe.Pointer(r), transferSize)), first+step
-			block, id = unsafe.Add(block, blocks*inflight.BlockSize), unsafe.Add(id, blocks*8)
+	return inlinedTest(func() bool {
+		first, n, word := unsafe.SliceData(batch), len(batch), flags.word(0)
+		switch t.form {
+		case spanTransfer:
+			return t.postTransfers(first, n, word)
+		case wordWrite:
+			return t.postWords(first, n, word)
+		case lineSend:
+			return t.postLines(first, n, word)
+		case spanSend:
+			return t.postSends(first, n, word)
 		}
-		return nil
+		return t.form == short && t.postShort(first, n, word)
 	})
 }
 
-const transferSize = int(unsafe.Sizeof(Transfer{}))
+//go:noinline
+func (t *Template) postTransfers(batch *Transfer, n int, flags uint64) bool {
+	return !t.region.Closed() && t.each(batch, n, 1, flags, func(block *inflight.Block, r *Transfer, local int) {
+		block[2], block[5] = be.Swap64(t.remote+uint64(r.Remote)), be.Swap64(t.local+uint64(local))
+		*(*[2]uint64)(block[3:]) = t.keys
+	})
+}
+
+//go:noinline
+func (t *Template) postSends(batch *Transfer, n int, flags uint64) bool {
+	return !t.region.Closed() && t.each(batch, n, 1, flags, func(block *inflight.Block, _ *Transfer, local int) {
+		block[2], block[3] = t.keys[1], be.Swap64(t.local+uint64(local))
+	})
+}
+
+//go:noinline
+func (t *Template) postWords(batch *Transfer, n int, flags uint64) bool {
+	source := unsafe.Pointer(unsafe.SliceData(t.source))
+	return t.each(batch, n, 1, flags, func(block *inflight.Block, r *Transfer, local int) {
+		block[2] = be.Swap64(t.remote + uint64(r.Remote))
+		*(*[2]uint64)(block[3:]) = t.keys
+		*(*[8]byte)(unsafe.Add(unsafe.Pointer(block), 36)) = *(*[8]byte)(unsafe.Add(source, local))
+	})
+}
+
+//go:noinline
+func (t *Template) postLines(batch *Transfer, n int, flags uint64) bool {
+	source := unsafe.Pointer(unsafe.SliceData(t.source))
+	return t.each(batch, n, 2, flags, func(block *inflight.Block, _ *Transfer, local int) {
+		putShortFrom(&block[2], unsafe.Add(source, local), 64)
+	})
+}
+
+//go:noinline
+func (t *Template) postShort(batch *Transfer, n int, flags uint64) bool {
+	source := unsafe.Pointer(unsafe.SliceData(t.source))
+	return t.each(batch, n, t.blocks, flags, func(block *inflight.Block, r *Transfer, local int) {
+		data := &block[2]
+		if t.op != opSend {
+			block[2], block[3], data = be.Swap64(t.remote+uint64(r.Remote)), t.keys[0], &block[4]
+		}
+		putShortFrom(data, unsafe.Add(source, local), t.length)
+	})
+}
+
+// each is the loop, into which body is inlined. It takes only a batch that neither fills the queue nor
+// crosses the ring's end. So the index does not wrap either, since the ring's size divides 65536.
+func (t *Template) each(r *Transfer, n, blocks int, flags uint64, body func(*inflight.Block, *Transfer, int)) bool {
+	return inlinedTest(func() bool {
+		s := &t.q.sends
+		if t.q.gate.isShut() || n*blocks > s.Room() {
+			return false
+		}
+		block, id := s.Block(s.Next()), s.ID(s.Next())
+		first, left := t.shape|uint64(uint16(s.Next()))<<40, n
+		for uint(r.Local) <= t.lastOffset {
+			body(block, r, r.Local)
+			*id = r.ID
+			block[0], block[1] = be.Swap64(first), 0
+			if left--; left == 0 {
+				doorbell := &t.q.sends.Doorbell
+				doorbell.Last, block[1] = block[0], flags
+				doorbell.Cursor += uint32(n * blocks)
+				return true
+			}
+			r, first = (*Transfer)(unsafe.Add(unsafe.Pointer(r), unsafe.Sizeof(*r))), first+uint64(blocks)<<40
+			block, id = (*inflight.Block)(unsafe.Add(unsafe.Pointer(block), blocks*inflight.BlockSize)), (*uint64)(unsafe.Add(unsafe.Pointer(id), blocks*8))
+		}
+		return false
+	})
+}
