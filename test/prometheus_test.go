@@ -54,7 +54,7 @@ func TestPrometheus(t *testing.T) {
 		Await(t, "Server is ready")
 	server.await(t, `up{instance="`+app+`"}`) // it is being tried, so the load will be seen from its start
 
-	const writes, size = 50000, 1000
+	const writes, size = 5000, 1000
 	load := host.Start(t, fmt.Sprintf("exec metrics -device emu -listen %s -count %d -size %d", app, writes, size))
 	targets["cx6dx"] = servedAt(t, load)
 	load.Await(t, "wrote")

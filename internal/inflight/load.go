@@ -13,7 +13,10 @@ func (q *Queue) AddLoad(to *hca.Queues) {
 	if s := q.Sends; s != nil {
 		seen := Sends{Ring: s.Ring, Done: s.Done}
 		seen.Doorbell.Cursor = s.Doorbell.Cursor
-		used := int(uint16(seen.Next() - seen.oldest()))
+		used := 0
+		if uint16(seen.Next()-seen.Done) > 1 { // which spares most idle queues a look at their ring
+			used = int(uint16(seen.Next() - seen.oldest()))
+		}
 		if used > seen.Slots() {
 			used = 0
 		}

@@ -3,6 +3,7 @@ package dump
 import (
 	"io"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -25,6 +26,8 @@ type Health struct {
 
 var (
 	pciAddress = regexp.MustCompile(`\b[0-9a-f]{4,5}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\b`)
+	// healthHints spare most lines of a log the patterns.
+	healthHints = []string{"mlx5", "assert_", "fw_ver", "time", "hw_id", "rfr", "severity", "irisc", "synd"}
 	// healthField matches the lines of print_health_info in Linux's mlx5/core/health.c.
 	healthField = regexp.MustCompile(`\b(assert_var\[\d\]|assert_exit_ptr|assert_callra|raw fw_ver|fw_ver|time|hw_id|rfr|severity|irisc_index|ext_synd|synd)` +
 		`[ :=]+(0x[0-9a-f]+|\d+\.\d+\.\d+|\d+)\b`)
@@ -42,6 +45,9 @@ func HealthReports(r io.Reader) ([]*Health, error) {
 		device string // kept from line to line, as a terminal may have wrapped them
 	)
 	for i, line := range lines {
+		if !slices.ContainsFunc(healthHints, func(hint string) bool { return strings.Contains(line, hint) }) {
+			continue
+		}
 		line = strings.Join(strings.Fields(line), " ")
 		if address := pciAddress.FindString(line); address != "" {
 			device = address
