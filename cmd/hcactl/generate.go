@@ -23,12 +23,13 @@ import (
 
 func init() { commands = append(commands, newGenerate) }
 
+// experimental is the EtherType that IEEE 802 keeps for experiments.
+const experimental layers.EthernetType = 0x88b5
+
 const (
-	// experimental is the EtherType that IEEE 802 keeps for experiments.
-	experimental     layers.EthernetType = 0x88b5
-	discardPort                          = 9
-	firstSourcePort                      = 49152
-	leastFrameOnWire                     = 60
+	discardPort      = 9
+	firstSourcePort  = 49152
+	leastFrameOnWire = 60
 )
 
 type generator struct {

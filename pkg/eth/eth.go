@@ -81,7 +81,7 @@ type offers struct {
 // New is for package port, which makes the one Interface that a card can have.
 func New(ctx context.Context, device *hca.Device) (_ *Interface, err error) {
 	i := &Interface{device: device, filter: filter{device: device}}
-	if err := i.offers.read(ctx, device); err != nil {
+	if err := i.readOffers(ctx, device); err != nil {
 		return nil, err
 	}
 	if i.domain, err = device.NewDomain(ctx); err != nil {
@@ -93,7 +93,7 @@ func New(ctx context.Context, device *hca.Device) (_ *Interface, err error) {
 	return i, nil
 }
 
-func (o *offers) read(ctx context.Context, device *hca.Device) error {
+func (o *offers) readOffers(ctx context.Context, device *hca.Device) error {
 	caps := device.Capabilities()
 	general := caps.General()
 	if caps.InfiniBand || !prm.CmdHCACap.EthNetOffloads.Bool(general) || !prm.CmdHCACap.NICFlowTable.Bool(general) {

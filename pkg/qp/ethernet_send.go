@@ -142,12 +142,12 @@ func (q *EthSend) Posted() uint64 { return q.posted }
 // Poll returns how many frames the card has finished with: sent or, once Err is set, given up.
 func (q *EthSend) Poll() uint64 {
 	for q.finished != q.posted {
-		done, ok, err := q.cq.Next()
-		if ok {
+		switch done, ok, err := q.cq.Next(); {
+		case ok:
 			q.finished = done.ID
-		} else if err == nil {
-			break
-		} else {
+		case err == nil:
+			return q.finished
+		default:
 			q.giveUp(err)
 		}
 	}
