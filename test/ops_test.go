@@ -3,7 +3,6 @@
 package test
 
 import (
-	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -57,10 +56,8 @@ func followGuide(t *testing.T, guest *rig.Guest) {
 	succeed(t, err)
 	block := regexp.MustCompile("(?s)```sh\n(.*?)```").FindStringSubmatch(string(guide))[1]
 	// The guest has no sudo. A set-user-id copy of setpriv stands in.
-	script := `sudo() { /run/setpriv --reuid 0 --regid 0 --clear-groups "$@"; }` + "\n"
-	for line := range strings.Lines(strings.NewReplacer("ens1f0", "eth0", "3b:00.0", "01:00.0").Replace(block)) {
-		script += fmt.Sprintf("%s\necho \"[status $?]\"\n", line)
-	}
+	script := `sudo() { /run/setpriv --reuid 0 --regid 0 --clear-groups "$@"; }` + "\n" +
+		strings.NewReplacer("ens1f0", "eth0", "3b:00.0", "01:00.0", "\n", "\necho \"[status $?]\"\n").Replace(block)
 	output := guest.Run(t, "cp /usr/bin/setpriv /run; chmod u+s /run/setpriv; ulimit -l 8192; USER=user "+asUser+rig.Quote("dash", "-c", script))
 	// Only the first doctor has something to complain of.
 	statuses := strings.Join(regexp.MustCompile(`\[status \d+\]`).FindAllString(output, -1), "")

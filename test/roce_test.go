@@ -81,6 +81,7 @@ func (s *segment) device(profile string, f family) string {
 }
 
 func (s *segment) check(t *testing.T) {
+	t.Helper()
 	t.Run("ipv4", func(t *testing.T) { s.exchange(t, "cx6dx", segmentIPv4) })
 	t.Run("ipv6", func(t *testing.T) { s.exchange(t, "cx4lx", segmentIPv6) })
 	t.Run("loss", func(t *testing.T) {

@@ -28,10 +28,10 @@ func recipe(name string) string {
 	return string(text)
 }
 
-func check(t testing.TB, err error) {
-	t.Helper()
+func check(tb testing.TB, err error) {
+	tb.Helper()
 	if err != nil {
-		t.Fatal(err)
+		tb.Fatal(err)
 	}
 }
 
@@ -42,53 +42,53 @@ func Root() string {
 }
 
 // cachePath names something in the cache after everything that went into it.
-func cachePath(t testing.TB, name, inputs string) string {
-	t.Helper()
+func cachePath(tb testing.TB, name, inputs string) string {
+	tb.Helper()
 	dir, err := os.UserCacheDir()
-	check(t, err)
+	check(tb, err)
 	dir = filepath.Join(dir, "mlx5-rig")
-	check(t, os.MkdirAll(dir, 0o755))
+	check(tb, os.MkdirAll(dir, 0o755))
 	return filepath.Join(dir, fmt.Sprintf("%s-%.6x", name, sha256.Sum256([]byte(inputs))))
 }
 
 // lock keeps other runs of the suite away from path.
-func lock(t testing.TB, path string) (unlock func()) {
-	t.Helper()
+func lock(tb testing.TB, path string) (unlock func()) {
+	tb.Helper()
 	file, err := os.Create(path + ".lock")
-	check(t, err)
-	check(t, unix.Flock(int(file.Fd()), unix.LOCK_EX))
+	check(tb, err)
+	check(tb, unix.Flock(int(file.Fd()), unix.LOCK_EX))
 	return func() { file.Close() }
 }
 
-func mustRun(t testing.TB, dir string, command ...string) {
-	t.Helper()
-	cmd := exec.CommandContext(t.Context(), command[0], command[1:]...)
+func mustRun(tb testing.TB, dir string, command ...string) {
+	tb.Helper()
+	cmd := exec.CommandContext(tb.Context(), command[0], command[1:]...)
 	cmd.Dir = dir
 	if output, err := cmd.CombinedOutput(); err != nil {
-		t.Fatalf("%s: %v\n%s", strings.Join(command, " "), err, output)
+		tb.Fatalf("%s: %v\n%s", strings.Join(command, " "), err, output)
 	}
 }
 
 // Cached returns a folder that a bash script has filled, running the script in it
 // only if no earlier run of the suite has. The folder is renamed when complete.
-func Cached(t testing.TB, name, script string) string {
-	t.Helper()
-	dir := cachePath(t, name, script)
-	defer lock(t, dir)()
+func Cached(tb testing.TB, name, script string) string {
+	tb.Helper()
+	dir := cachePath(tb, name, script)
+	defer lock(tb, dir)()
 	if _, err := os.Stat(dir); err != nil {
 		partial := dir + ".partial"
-		check(t, os.RemoveAll(partial))
-		check(t, os.Mkdir(partial, 0o755))
-		mustRun(t, partial, "bash", "-euo", "pipefail", "-c", script)
-		check(t, os.Rename(partial, dir))
+		check(tb, os.RemoveAll(partial))
+		check(tb, os.Mkdir(partial, 0o755))
+		mustRun(tb, partial, "bash", "-euo", "pipefail", "-c", script)
+		check(tb, os.Rename(partial, dir))
 	}
 	return dir
 }
 
 // Need makes sure that Debian packages are installed on the host. Root installs the
 // missing ones; anyone else gets a failure with the command to run.
-func Need(t testing.TB, packages ...string) {
-	t.Helper()
+func Need(tb testing.TB, packages ...string) {
+	tb.Helper()
 	installed := func() bool {
 		states, err := exec.Command("dpkg-query", append([]string{"-Wf", "${db:Status-Status}\n"}, packages...)...).Output()
 		return err == nil && strings.ReplaceAll(string(states), "installed\n", "") == ""
@@ -98,38 +98,38 @@ func Need(t testing.TB, packages ...string) {
 	}
 	install := "apt-get install -qqy --no-install-recommends " + strings.Join(packages, " ")
 	if os.Geteuid() != 0 {
-		t.Fatalf("this case needs packages: sudo %s", install)
+		tb.Fatalf("this case needs packages: sudo %s", install)
 	}
-	defer lock(t, cachePath(t, "apt", ""))()
-	mustRun(t, "", "sh", "-c", "apt-get -qq update; DEBIAN_FRONTEND=noninteractive "+install+" -o DPkg::Lock::Timeout=600 -o Acquire::Retries=3")
+	defer lock(tb, cachePath(tb, "apt", ""))()
+	mustRun(tb, "", "sh", "-c", "apt-get -qq update; DEBIAN_FRONTEND=noninteractive "+install+" -o DPkg::Lock::Timeout=600 -o Acquire::Retries=3")
 }
 
 // Unpack returns a folder with the files of Debian packages, without their
 // dependencies. It suits packages that would start a service if installed.
-func Unpack(t testing.TB, packages ...string) string {
-	t.Helper()
-	return Cached(t, packages[0], `[ "$(id -u)" != 0 ] || apt-get -qq update || true
+func Unpack(tb testing.TB, packages ...string) string {
+	tb.Helper()
+	return Cached(tb, packages[0], `[ "$(id -u)" != 0 ] || apt-get -qq update || true
 		apt-get -qq -o Acquire::Retries=3 -o "APT::Sandbox::User=$(id -un)" download `+strings.Join(packages, " ")+`
 		for deb in *.deb; do dpkg -x "$deb" .; rm "$deb"; done`)
 }
 
 // binDir is first on every script's PATH. Each checkout has its own.
-func binDir(t testing.TB) string {
-	t.Helper()
-	dir := cachePath(t, "bin", Root())
-	check(t, os.MkdirAll(dir, 0o755))
+func binDir(tb testing.TB) string {
+	tb.Helper()
+	dir := cachePath(tb, "bin", Root())
+	check(tb, os.MkdirAll(dir, 0o755))
 	return dir
 }
 
 var built sync.Map
 
 // build makes a program once for each run of the suite.
-func build(t testing.TB, program, dir string, command func(output string) []string) string {
-	t.Helper()
-	output := filepath.Join(binDir(t), program)
-	defer lock(t, binDir(t))()
+func build(tb testing.TB, program, dir string, command func(output string) []string) string {
+	tb.Helper()
+	output := filepath.Join(binDir(tb), program)
+	defer lock(tb, binDir(tb))()
 	if _, done := built.Load(output); !done {
-		mustRun(t, dir, command(output)...)
+		mustRun(tb, dir, command(output)...)
 		built.Store(output, true)
 	}
 	return output
@@ -137,28 +137,28 @@ func build(t testing.TB, program, dir string, command func(output string) []stri
 
 // Build compiles the Go command in a folder of the repository, such as "cmd/hcactl",
 // statically. Scripts on the host and in guests can then call it by the folder's name.
-func Build(t testing.TB, folder string) (path string) {
-	t.Helper()
-	return build(t, filepath.Base(folder), filepath.Join(Root(), folder), func(output string) []string {
+func Build(tb testing.TB, folder string) (path string) {
+	tb.Helper()
+	return build(tb, filepath.Base(folder), filepath.Join(Root(), folder), func(output string) []string {
 		return []string{"env", "CGO_ENABLED=0", "go", "build", "-buildvcs=false", "-o", output}
 	})
 }
 
 // BuildC is [Build] for one C file, such as "test/testdata/peer.c", with flags such as "-libverbs".
-func BuildC(t testing.TB, file string, flags ...string) (path string) {
-	t.Helper()
-	Need(t, "gcc", "libc6-dev")
-	return build(t, strings.TrimSuffix(filepath.Base(file), ".c"), Root(), func(output string) []string {
+func BuildC(tb testing.TB, file string, flags ...string) (path string) {
+	tb.Helper()
+	Need(tb, "gcc", "libc6-dev")
+	return build(tb, strings.TrimSuffix(filepath.Base(file), ".c"), Root(), func(output string) []string {
 		return append([]string{"gcc", "-O2", "-Wall", "-Werror", "-o", output, file}, flags...)
 	})
 }
 
 // TempDir is like t.TempDir, but short enough to hold unix sockets and open to a guest's users.
-func TempDir(t testing.TB) string {
-	t.Helper()
+func TempDir(tb testing.TB) string {
+	tb.Helper()
 	dir, err := os.MkdirTemp("/tmp", "rig") //nolint:usetesting // t.TempDir holds the test's name
-	check(t, err)
-	t.Cleanup(func() { os.RemoveAll(dir) })
-	check(t, os.Chmod(dir, 0o777))
+	check(tb, err)
+	tb.Cleanup(func() { os.RemoveAll(dir) })
+	check(tb, os.Chmod(dir, 0o777))
 	return dir
 }

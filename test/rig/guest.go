@@ -48,26 +48,26 @@ type Guest struct {
 
 // Emulator starts "hcactl emu" for a device name and returns its socket. The test
 // fails unless the emulator ends well, as it does not after a violation of its rules.
-func Emulator(t testing.TB, device string, flags ...string) (socket string) {
-	t.Helper()
-	host := Host(t)
+func Emulator(tb testing.TB, device string, flags ...string) (socket string) {
+	tb.Helper()
+	host := Host(tb)
 	socket = filepath.Join(host.Dir, "card")
-	p := host.Start(t, "exec "+Quote(append([]string{Build(t, "cmd/hcactl"), "emu", "--socket", socket, "--device", device}, flags...)...))
-	t.Cleanup(func() {
+	p := host.Start(tb, "exec "+Quote(append([]string{Build(tb, "cmd/hcactl"), "emu", "--socket", socket, "--device", device}, flags...)...))
+	tb.Cleanup(func() {
 		p.Signal(syscall.SIGINT)
-		p.Wait(t)
+		p.Wait(tb)
 	})
-	p.awaitFile(t, socket)
+	p.awaitFile(tb, socket)
 	return socket
 }
 
 // Serve is [Emulator] for a card in the test's own process. It closes the card.
-func Serve(t testing.TB, card *emu.Card) (socket string) {
-	t.Helper()
-	socket = filepath.Join(TempDir(t), "card")
+func Serve(tb testing.TB, card *emu.Card) (socket string) {
+	tb.Helper()
+	socket = filepath.Join(TempDir(tb), "card")
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: socket})
-	check(t, err)
-	ctx, cancel := context.WithCancel(context.WithoutCancel(t.Context())) // the guest must end first
+	check(tb, err)
+	ctx, cancel := context.WithCancel(context.WithoutCancel(tb.Context())) // the guest must end first
 	served := make(chan error)
 	go func() {
 		conn, err := listener.AcceptUnix()
@@ -76,23 +76,23 @@ func Serve(t testing.TB, card *emu.Card) (socket string) {
 		}
 		served <- errors.Join(err, card.Close())
 	}()
-	t.Cleanup(func() {
+	tb.Cleanup(func() {
 		cancel()
 		listener.Close()
-		check(t, <-served)
+		check(tb, <-served)
 	})
 	return socket
 }
 
-func (p *Process) awaitFile(t testing.TB, path string) {
-	t.Helper()
+func (p *Process) awaitFile(tb testing.TB, path string) {
+	tb.Helper()
 	for _, err := os.Stat(path); err != nil; _, err = os.Stat(path) {
 		select {
 		case <-p.ended:
-			t.Fatalf("ended at once: %s", p.script)
+			tb.Fatalf("ended at once: %s", p.script)
 		case <-time.After(10 * time.Millisecond):
 			if time.Now().After(p.machine.deadline) {
-				t.Fatalf("out of time waiting for %s", path)
+				tb.Fatalf("out of time waiting for %s", path)
 			}
 		}
 	}
@@ -116,42 +116,42 @@ var (
 
 // Boot starts a guest and waits until it can run scripts, which takes a few seconds.
 // A warning or an oops from its kernel fails the test.
-func Boot(t testing.TB, config Config) *Guest {
-	t.Helper()
-	Need(t, "busybox-static", "cpio", "kmod", "xz-utils", "debian-archive-keyring", "iproute2", "pciutils")
-	qemu, kernel := Cached(t, "qemu", recipe("qemu")), Cached(t, "kernel", recipe("kernel"))
-	Build(t, "test/rig/guestagent")
+func Boot(tb testing.TB, config Config) *Guest {
+	tb.Helper()
+	Need(tb, "busybox-static", "cpio", "kmod", "xz-utils", "debian-archive-keyring", "iproute2", "pciutils")
+	qemu, kernel := Cached(tb, "qemu", recipe("qemu")), Cached(tb, "kernel", recipe("kernel"))
+	Build(tb, "test/rig/guestagent")
 	var sockets []string
 	for _, device := range config.Cards {
-		sockets = append(sockets, Emulator(t, device))
+		sockets = append(sockets, Emulator(tb, device))
 	}
 	config.Sockets = append(sockets, config.Sockets...)
 
-	host, dir := Host(t), TempDir(t)
+	host, dir := Host(tb), TempDir(tb)
 	host.deadline = time.Now().Add(cmp.Or(config.Limit, DefaultLimit))
 	g := &Guest{&Machine{Dir: dir, name: cmp.Or(config.Name, "guest"), deadline: host.deadline}, filepath.Join(host.Dir, "console")}
-	script := fmt.Sprintf("bin=%s dir=%s\n%s", Quote(binDir(t)), Quote(dir), recipe("init"))
-	check(t, os.WriteFile(filepath.Join(dir, "init"), []byte(script), 0o644))
+	script := fmt.Sprintf("bin=%s dir=%s\n%s", Quote(binDir(tb)), Quote(dir), recipe("init"))
+	check(tb, os.WriteFile(filepath.Join(dir, "init"), []byte(script), 0o644))
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: filepath.Join(host.Dir, "agent")})
-	check(t, err)
+	check(tb, err)
 	defer listener.Close()
 
-	process := host.Start(t, "exec "+Quote(config.command(qemu, kernel, binDir(t), dir)...))
-	t.Cleanup(func() { g.inspect(t, qemu, kernel) })
+	process := host.Start(tb, "exec "+Quote(config.command(qemu, kernel, binDir(tb), dir)...))
+	tb.Cleanup(func() { g.inspect(tb, qemu, kernel) })
 	go func() {
 		<-process.ended
 		listener.Close()
 	}()
-	check(t, listener.SetDeadline(g.deadline))
+	check(tb, listener.SetDeadline(g.deadline))
 	conn, err := listener.Accept()
 	if err == nil {
-		check(t, conn.SetReadDeadline(g.deadline))
+		check(tb, conn.SetReadDeadline(g.deadline))
 		_, err = conn.Read(make([]byte, 1)) // the agent's greeting
 	}
 	if err != nil {
-		t.Fatalf("the %s did not boot: %v", g.name, err)
+		tb.Fatalf("the %s did not boot: %v", g.name, err)
 	}
-	check(t, conn.SetReadDeadline(time.Time{}))
+	check(tb, conn.SetReadDeadline(time.Time{}))
 	g.agent = rpc.NewClient(conn)
 	return g
 }
@@ -204,24 +204,24 @@ func (g *Guest) Console() string {
 	return string(text)
 }
 
-func (g *Guest) inspect(t testing.TB, qemu, kernel string) {
-	t.Helper()
+func (g *Guest) inspect(tb testing.TB, qemu, kernel string) {
+	tb.Helper()
 	if found := complaint.FindString(g.Console()); found != "" {
-		t.Errorf("the %s's kernel reported %q", g.name, found)
+		tb.Errorf("the %s's kernel reported %q", g.name, found)
 	}
-	if t.Failed() {
+	if tb.Failed() {
 		version := func(dir string) string {
 			text, _ := os.ReadFile(dir + "/version")
 			return strings.TrimSpace(string(text))
 		}
-		t.Logf("console of the %s (Linux %s, QEMU %s):\n%s", g.name, version(kernel), version(qemu), tail(g.Console()))
+		tb.Logf("console of the %s (Linux %s, QEMU %s):\n%s", g.name, version(kernel), version(qemu), tail(g.Console()))
 	}
 }
 
 // BindVFIO hands a function in the guest to vfio-pci.
-func (g *Guest) BindVFIO(t testing.TB, address string) {
-	t.Helper()
-	g.Run(t, `modprobe -a vfio_pci vfio_iommu_type1
+func (g *Guest) BindVFIO(tb testing.TB, address string) {
+	tb.Helper()
+	g.Run(tb, `modprobe -a vfio_pci vfio_iommu_type1
 		cd /sys/bus/pci/devices/`+address+`
 		echo vfio-pci >driver_override
 		[ ! -e driver ] || echo `+address+` >driver/unbind

@@ -27,9 +27,9 @@ const maxFrame = 65536
 type LAN struct{ Dir string }
 
 // NewLAN returns a LAN with no members.
-func NewLAN(t testing.TB) *LAN {
-	t.Helper()
-	return &LAN{TempDir(t)}
+func NewLAN(tb testing.TB) *LAN {
+	tb.Helper()
+	return &LAN{TempDir(tb)}
 }
 
 // Device returns the name of an emulated card on the LAN. More settings may be appended.
@@ -45,10 +45,10 @@ type NIC struct {
 var serial atomic.Uint32
 
 // NIC returns a new device on the LAN.
-func (l *LAN) NIC(t testing.TB) *NIC {
-	t.Helper()
-	n, cable := serial.Add(1), NewLAN(t)
-	nic := &NIC{Link: l.Bridge(t, cable), MAC: net.HardwareAddr{2, 0, 0, 0x52, byte(n >> 8), byte(n)}}
+func (l *LAN) NIC(tb testing.TB) *NIC {
+	tb.Helper()
+	n, cable := serial.Add(1), NewLAN(tb)
+	nic := &NIC{Link: l.Bridge(tb, cable), MAC: net.HardwareAddr{2, 0, 0, 0x52, byte(n >> 8), byte(n)}}
 	nic.guestSocket, nic.relaySocket = filepath.Join(cable.Dir, "guest"), nic.ends[1].LocalAddr().String()
 	return nic
 }
@@ -67,22 +67,22 @@ type Link struct {
 }
 
 // Bridge joins two LANs.
-func (l *LAN) Bridge(t testing.TB, other *LAN) *Link {
-	t.Helper()
-	link := &Link{path: filepath.Join(TempDir(t), "link.pcap"), random: rand.New(rand.NewPCG(1, 2))}
+func (l *LAN) Bridge(tb testing.TB, other *LAN) *Link {
+	tb.Helper()
+	link := &Link{path: filepath.Join(TempDir(tb), "link.pcap"), random: rand.New(rand.NewPCG(1, 2))}
 	file, err := os.Create(link.path)
-	check(t, err)
+	check(tb, err)
 	link.capture = pcapgo.NewWriter(file)
-	check(t, link.capture.WriteFileHeader(maxFrame, layers.LinkTypeEthernet))
+	check(tb, link.capture.WriteFileHeader(maxFrame, layers.LinkTypeEthernet))
 	var relays sync.WaitGroup
-	t.Cleanup(func() {
+	tb.Cleanup(func() {
 		relays.Wait()
 		file.Close()
 	})
 	for i, lan := range []*LAN{l, other} {
 		link.ends[i], err = net.ListenUnixgram("unixgram", &net.UnixAddr{Name: filepath.Join(lan.Dir, fmt.Sprint("link", serial.Add(1)))})
-		check(t, err)
-		t.Cleanup(func() { link.ends[i].Close() })
+		check(tb, err)
+		tb.Cleanup(func() { link.ends[i].Close() })
 	}
 	for i := range link.ends {
 		// A socket queues only a few datagrams. A switch's buffer takes a burst.
@@ -169,13 +169,13 @@ func (l *Link) Lost() int {
 }
 
 // Capture returns a pcap file of the frames so far, the lost ones included.
-func (l *Link) Capture(t testing.TB) (path string) {
-	t.Helper()
+func (l *Link) Capture(tb testing.TB) (path string) {
+	tb.Helper()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	frames, err := os.ReadFile(l.path)
-	check(t, err)
-	path = filepath.Join(TempDir(t), "capture.pcap")
-	check(t, os.WriteFile(path, frames, 0o644))
+	check(tb, err)
+	path = filepath.Join(TempDir(tb), "capture.pcap")
+	check(tb, os.WriteFile(path, frames, 0o644))
 	return path
 }

@@ -40,13 +40,13 @@ type Machine struct {
 }
 
 // Host returns the machine that the test itself runs on.
-func Host(t testing.TB) *Machine {
-	t.Helper()
+func Host(tb testing.TB) *Machine {
+	tb.Helper()
 	near, far := net.Pipe()
 	go agent.Serve(far)
-	t.Cleanup(func() { near.Close() })
-	environment := []string{"PATH=" + os.Getenv("PATH") + ":/usr/sbin:" + binDir(t)}
-	return &Machine{TempDir(t), "host", environment, time.Now().Add(DefaultLimit), rpc.NewClient(near)}
+	tb.Cleanup(func() { near.Close() })
+	environment := []string{"PATH=" + os.Getenv("PATH") + ":/usr/sbin:" + binDir(tb)}
+	return &Machine{TempDir(tb), "host", environment, time.Now().Add(DefaultLimit), rpc.NewClient(near)}
 }
 
 // call gives up shortly after the deadline, when only clean-up is left to do.
@@ -60,37 +60,37 @@ func (m *Machine) call(method string, argument, result any) error {
 }
 
 // Run runs a script and returns its output. Failure ends the test.
-func (m *Machine) Run(t testing.TB, script string) string {
-	t.Helper()
-	return m.Start(t, script).Wait(t)
+func (m *Machine) Run(tb testing.TB, script string) string {
+	tb.Helper()
+	return m.Start(tb, script).Wait(tb)
 }
 
 // Try runs a script and returns its output and exit status.
-func (m *Machine) Try(t testing.TB, script string) (output string, status int) {
-	t.Helper()
-	return m.Start(t, script).Result(t)
+func (m *Machine) Try(tb testing.TB, script string) (output string, status int) {
+	tb.Helper()
+	return m.Start(tb, script).Result(tb)
 }
 
 // Fail runs a script that must fail, and returns its output.
-func (m *Machine) Fail(t testing.TB, script string) string {
-	t.Helper()
-	output, status := m.Try(t, script)
+func (m *Machine) Fail(tb testing.TB, script string) string {
+	tb.Helper()
+	output, status := m.Try(tb, script)
 	if status == 0 {
-		t.Fatalf("%s: succeeded, but should have failed: %s", m.name, script)
+		tb.Fatalf("%s: succeeded, but should have failed: %s", m.name, script)
 	}
 	return output
 }
 
 // Until repeats a command until it succeeds.
-func (m *Machine) Until(t testing.TB, command string) {
-	t.Helper()
-	m.Run(t, "until "+command+"; do sleep 0.1; done")
+func (m *Machine) Until(tb testing.TB, command string) {
+	tb.Helper()
+	m.Run(tb, "until "+command+"; do sleep 0.1; done")
 }
 
 // AwaitPort waits until something listens on a TCP port, without connecting to it.
-func (m *Machine) AwaitPort(t testing.TB, port int) {
-	t.Helper()
-	m.Until(t, fmt.Sprintf("grep -qsE ':%04X 0+:0000 0A' /proc/net/tcp /proc/net/tcp6", port))
+func (m *Machine) AwaitPort(tb testing.TB, port int) {
+	tb.Helper()
+	m.Until(tb, fmt.Sprintf("grep -qsE ':%04X 0+:0000 0A' /proc/net/tcp /proc/net/tcp6", port))
 }
 
 // Process is a running script.
@@ -108,16 +108,16 @@ type Process struct {
 }
 
 // Start starts a script, which is killed if it outlives the test.
-func (m *Machine) Start(t testing.TB, script string) *Process {
-	t.Helper()
+func (m *Machine) Start(tb testing.TB, script string) *Process {
+	tb.Helper()
 	p := &Process{machine: m, script: script, changed: make(chan struct{}, 1), ended: make(chan struct{})}
 	if err := m.call("Start", agent.Script{Text: script, Dir: m.Dir, Environment: m.environment}, &p.handle); err != nil {
-		t.Fatalf("%s: cannot start %s: %v", m.name, script, err)
+		tb.Fatalf("%s: cannot start %s: %v", m.name, script, err)
 	}
 	p.echo("$ " + script + "\n")
 	go p.follow()
-	transcriptOf(t).add(p)
-	t.Cleanup(func() {
+	transcriptOf(tb).add(p)
+	tb.Cleanup(func() {
 		select {
 		case <-p.ended:
 		default:
@@ -171,52 +171,52 @@ func (p *Process) Signal(signal syscall.Signal) {
 }
 
 // Await waits until the script has printed text, and returns its output so far.
-func (p *Process) Await(t testing.TB, text string) string {
-	t.Helper()
+func (p *Process) Await(tb testing.TB, text string) string {
+	tb.Helper()
 	for !strings.Contains(p.Output(), text) {
 		select {
 		case <-p.changed:
 		case <-p.ended:
 			if !strings.Contains(p.Output(), text) {
-				t.Fatalf("%s: ended without printing %q: %s", p.machine.name, text, p.script)
+				tb.Fatalf("%s: ended without printing %q: %s", p.machine.name, text, p.script)
 			}
 		case <-time.After(time.Until(p.machine.deadline)):
-			t.Fatalf("%s: out of time waiting for %q from: %s", p.machine.name, text, p.script)
+			tb.Fatalf("%s: out of time waiting for %q from: %s", p.machine.name, text, p.script)
 		}
 	}
 	return p.Output()
 }
 
 // Result waits for the script to end, and returns its output and exit status.
-func (p *Process) Result(t testing.TB) (output string, status int) {
-	t.Helper()
+func (p *Process) Result(tb testing.TB) (output string, status int) {
+	tb.Helper()
 	select {
 	case <-p.ended:
 	case <-time.After(max(time.Until(p.machine.deadline), time.Second)):
-		t.Fatalf("%s: out of time waiting for: %s", p.machine.name, p.script)
+		tb.Fatalf("%s: out of time waiting for: %s", p.machine.name, p.script)
 	}
 	if p.lost != nil {
-		t.Fatalf("%s: stopped (%v) during: %s", p.machine.name, p.lost, p.script)
+		tb.Fatalf("%s: stopped (%v) during: %s", p.machine.name, p.lost, p.script)
 	}
 	return p.Output(), p.status
 }
 
 // Wait waits for the script to succeed, and returns its output.
-func (p *Process) Wait(t testing.TB) string {
-	t.Helper()
-	output, status := p.Result(t)
+func (p *Process) Wait(tb testing.TB) string {
+	tb.Helper()
+	output, status := p.Result(tb)
 	if status != 0 {
-		t.Fatalf("%s: exit status %d from: %s", p.machine.name, status, p.script)
+		tb.Fatalf("%s: exit status %d from: %s", p.machine.name, status, p.script)
 	}
 	return output
 }
 
 // Contains fails the test unless text holds each of the parts.
-func Contains(t testing.TB, text string, parts ...string) {
-	t.Helper()
+func Contains(tb testing.TB, text string, parts ...string) {
+	tb.Helper()
 	for _, part := range parts {
 		if !strings.Contains(text, part) {
-			t.Errorf("%q is missing from:\n%s", part, tail(text))
+			tb.Errorf("%q is missing from:\n%s", part, tail(text))
 		}
 	}
 }

@@ -17,15 +17,15 @@ type transcript struct {
 
 var transcripts sync.Map // by testing.TB
 
-func transcriptOf(t testing.TB) *transcript {
-	t.Helper()
-	found, known := transcripts.LoadOrStore(t, new(transcript))
+func transcriptOf(tb testing.TB) *transcript {
+	tb.Helper()
+	found, known := transcripts.LoadOrStore(tb, new(transcript))
 	script := found.(*transcript)
 	if !known {
-		t.Cleanup(func() {
-			transcripts.Delete(t)
-			if t.Failed() && !verbose {
-				script.print(t)
+		tb.Cleanup(func() {
+			transcripts.Delete(tb)
+			if tb.Failed() && !verbose {
+				script.print(tb)
 			}
 		})
 	}
@@ -38,10 +38,10 @@ func (s *transcript) add(p *Process) {
 	s.processes = append(s.processes, p)
 }
 
-func (s *transcript) print(t testing.TB) {
-	t.Helper()
+func (s *transcript) print(tb testing.TB) {
+	tb.Helper()
 	for _, p := range s.processes {
-		fmt.Fprintf(t.Output(), "%s$ %.400s\n%s", p.machine.name, p.script, tail(p.Output()))
+		fmt.Fprintf(tb.Output(), "%s$ %.400s\n%s", p.machine.name, p.script, tail(p.Output()))
 	}
 }
 

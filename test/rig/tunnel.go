@@ -12,11 +12,11 @@ import (
 // Tunnel returns a port on from's 127.0.0.1 that leads to a port on to's 127.0.0.1.
 // It carries the TCP side channels of programs like ibv_rc_pingpong. A connection is
 // accepted even if nothing listens at the far end yet, so use [Machine.AwaitPort] first.
-func Tunnel(t testing.TB, from, to *Machine, port int) int {
-	t.Helper()
+func Tunnel(tb testing.TB, from, to *Machine, port int) int {
+	tb.Helper()
 	var listener agent.Listener
-	check(t, from.call("Listen", 0, &listener))
-	t.Cleanup(func() { from.close(listener.Handle) })
+	check(tb, from.call("Listen", 0, &listener))
+	tb.Cleanup(func() { from.close(listener.Handle) })
 	go func() {
 		for {
 			var near agent.Handle
@@ -55,10 +55,10 @@ func pump(from, to *Machine, source, sink agent.Handle) {
 func (m *Machine) close(h agent.Handle) { _ = m.call("Close", h, new(bool)) }
 
 // FreePort returns a TCP port that nothing on the machine listens on at the moment.
-func (m *Machine) FreePort(t testing.TB) int {
-	t.Helper()
+func (m *Machine) FreePort(tb testing.TB) int {
+	tb.Helper()
 	var listener agent.Listener
-	check(t, m.call("Listen", 0, &listener))
+	check(tb, m.call("Listen", 0, &listener))
 	m.close(listener.Handle)
 	return listener.Port
 }
