@@ -7,11 +7,14 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/mlx5/mlx5/internal/porttest"
 	"github.com/mlx5/mlx5/pkg/emu"
+	"github.com/mlx5/mlx5/pkg/port"
 )
 
 func TestManyConnectionsLeaveNothing(t *testing.T) {
@@ -53,6 +56,16 @@ func TestManyConnectionsLeaveNothing(t *testing.T) {
 		round(1)
 	}
 
+	for _, p := range []*port.Port{n.client, n.server} {
+		m, err := managerOf(t.Context(), p)
+		check(t, err)
+		// On a busy machine the last DREP can come after Close has stopped waiting.
+		for left, deadline := 1, time.Now().Add(porttest.Patience); left > 0; time.Sleep(time.Millisecond) {
+			if m.locked(func() { left = len(m.sessions) + len(m.byID) + len(m.byQPN) }); time.Now().After(deadline) {
+				t.Fatalf("%d entries left", left)
+			}
+		}
+	}
 	check(t, goleak.Find(goroutines))
 	for i, card := range n.cards {
 		after := card.Stats()
@@ -65,12 +78,6 @@ func TestManyConnectionsLeaveNothing(t *testing.T) {
 		t.Logf("after %d at once and %d cycles: %v, and %+d mappings of %+d KiB", atOnce, cycles, after.Objects,
 			after.Mappings-before[i].Mappings, int64(after.MappedBytes-before[i].MappedBytes)>>10)
 	}
-	m := l.(streamListener).listener.manager
-	m.locked(func() {
-		if left := len(m.sessions) + len(m.byID) + len(m.byQPN); left != 0 {
-			t.Errorf("%d entries left", left)
-		}
-	})
 	var memory runtime.MemStats
 	runtime.GC()
 	runtime.ReadMemStats(&memory)

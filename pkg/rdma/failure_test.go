@@ -21,6 +21,7 @@ func is[E error](err error) bool {
 }
 
 func TestDialFailuresNameBothEnds(t *testing.T) {
+	t.Parallel() // it waits for a neighbour
 	n := newPair(t)
 	l, err := patient.Listen(t.Context(), n.server, " 192.0.2.2:7471\n")
 	check(t, err)

@@ -25,6 +25,7 @@ func kindOf(frame []byte) mad.AttributeID {
 }
 
 func TestEachMessageLostAndRepeated(t *testing.T) {
+	t.Parallel()
 	n := newPair(t)
 	l := listen(t, n.server, offering(make([]byte, 8192)))
 	for _, kind := range []mad.AttributeID{kindREQ, kindREP, kindRTU, kindDREQ, kindDREP} {
