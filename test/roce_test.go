@@ -69,7 +69,7 @@ func newSegment(t *testing.T, guest *rig.Guest, lan *rig.LAN, link *rig.Link) *s
 	guest.Run(t, "echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ip link set eth0 up")
 	guest.Until(t, "grep -qs ACTIVE /sys/class/infiniband/*/ports/1/state")
 	for _, f := range []family{segmentIPv4, segmentIPv6} {
-		guest.Run(t, fmt.Sprintf("ip address add %s dev eth0; ip neighbour add %s lladdr %s dev eth0", f.theirs, f.ours.Addr(), segmentMAC))
+		guest.Run(t, fmt.Sprintf("ip address add %s dev eth0", f.theirs))
 	}
 	guest.Until(t, "grep -qs ^2001 /sys/class/infiniband/*/ports/1/gids/?")
 	succeed(t, s.guestMAC.UnmarshalText([]byte(strings.TrimSpace(guest.Run(t, "cat /sys/class/net/eth0/address")))))
@@ -101,7 +101,7 @@ func (s *segment) exchange(t *testing.T, profile string, f family) {
 	card, err := port.Open(t.Context(), s.device(profile, f))
 	succeed(t, err)
 	t.Cleanup(func() { succeed(t, card.Close()) })
-	our, stock := connectPeers(t, card, s.guest, qp.Address{IP: f.theirs.Addr(), MAC: s.guestMAC})
+	our, stock := connectPeers(t, card, s.guest, qp.Address{IP: f.theirs.Addr()})
 	for i, ends := range [][2]peer{{our, stock}, {stock, our}} {
 		x := exchange{t, []string{"ours", "stock"}[i], ends[0], ends[1], rand.NewChaCha8([32]byte{byte(i)})}
 		for _, op := range []cq.Op{cq.OpSend, cq.OpSendImmediate, cq.OpWrite, cq.OpWriteImmediate, cq.OpRead} {
@@ -200,7 +200,7 @@ func (s *segment) gidIndex(t *testing.T) string {
 
 func (s *segment) pingpong(t *testing.T) {
 	host := rig.Host(t)
-	ours := fmt.Sprintf("pingpong -n 100 -s 9000 -device %s -peer-mac %s", s.device("cx6dx", segmentIPv4), s.guestMAC)
+	ours := fmt.Sprintf("pingpong -n 100 -s 9000 -device %s", s.device("cx6dx", segmentIPv4))
 	stock := "ibv_rc_pingpong -n 100 -s 9000 -c -e -g " + s.gidIndex(t)
 
 	server := s.guest.Start(t, stock)
