@@ -27,6 +27,7 @@ var (
 	only      = flag.String("rows", "", "measure only the rows whose names match `REGEXP`")
 	processes = flag.Int("processes", 5, "how many processes to take the median of")
 	perRow    = flag.Duration("time", 120*time.Millisecond, "how long each process spends on each row")
+	chart     = flag.String("chart", "", "also draw the headline rows in `FILE`, as SVG")
 	counting  = flag.Bool("instructions", false, "count instructions, under Callgrind, in place of nanoseconds")
 	child     = flag.Bool("child", false, "measure in this process alone, and print the rows in JSON")
 )
@@ -100,5 +101,11 @@ func measureInChildren(ctx context.Context) error {
 	if len(runs[0]) == 0 {
 		return fmt.Errorf("no row matches %q", *only)
 	}
-	return report(os.Stdout, medians(runs))
+	results := medians(runs)
+	if *chart != "" {
+		if err := os.WriteFile(*chart, drawChart(results), 0o644); err != nil {
+			return err
+		}
+	}
+	return report(os.Stdout, results)
 }

@@ -23,7 +23,8 @@ const (
 type row struct {
 	name        string
 	batch       int
-	ops         int // in a lap
+	ops         int  // in a lap
+	headline    bool // it counts in the summary and the chart
 	contestants []*contestant
 	// check, if set, runs before timing, to see that all contestants do the same work.
 	check func() error
@@ -79,11 +80,12 @@ func nanoseconds() float64 { return float64(time.Since(began)) }
 
 // result is a row's cost of one operation, by role.
 type result struct {
-	Name   string
-	Batch  int
-	Cost   map[role]float64
-	Best   string // the name of libmlx5's fastest mode
-	Allocs float64
+	Name     string
+	Batch    int
+	Cost     map[role]float64
+	Best     string // the name of libmlx5's fastest mode
+	Allocs   float64
+	Headline bool
 }
 
 // measure interleaves the contestants lap by lap, so that all meet the same machine, and takes each one's median lap.
@@ -111,7 +113,7 @@ func (r *row) measure(duration time.Duration) (measured result, err error) {
 			laps[i] = append(laps[i], cost/float64(r.ops))
 		}
 	}
-	measured = result{Name: r.name, Batch: r.batch, Cost: map[role]float64{}}
+	measured = result{Name: r.name, Batch: r.batch, Headline: r.headline, Cost: map[role]float64{}}
 	for i, c := range r.contestants {
 		if best, seen := measured.Cost[c.role]; !seen || median(laps[i]) < best {
 			if measured.Cost[c.role] = median(laps[i]); c.role == libmlx5Best {

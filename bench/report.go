@@ -58,13 +58,13 @@ func summarize(w io.Writer, title string, results []result, against role, includ
 	var ratios []float64
 	var logSum float64
 	for _, r := range results {
-		if cost, ok := r.Cost[against]; ok && include(r) {
+		if cost, ok := r.Cost[against]; ok && r.Headline && include(r) {
 			ratios = append(ratios, cost/r.Cost[ours])
 			logSum += math.Log(cost / r.Cost[ours])
 		}
 	}
 	if len(ratios) > 0 {
-		fmt.Fprintf(w, "Against %s: %.2f times less as the geometric mean of %d rows, and %.2f in the worst.\n",
+		fmt.Fprintf(w, "Against %s: %.2f times less as the geometric mean of %d headline rows, and %.2f in the worst.\n",
 			title, math.Exp(logSum/float64(len(ratios))), len(ratios), slices.Min(ratios))
 	}
 }

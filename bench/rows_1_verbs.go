@@ -41,7 +41,7 @@ func verbRows(ctx context.Context, wanted func(string) bool) (rows []*row, err e
 
 func verbRow(lane *laps.Lane) *row {
 	w := lane.Workload
-	r := &row{name: w.Name, batch: w.Batch, ops: w.Ops()}
+	r := &row{name: w.Name, batch: w.Batch, ops: w.Ops(), headline: w.HasPeer()}
 	var players []*laps.Player
 	add := func(role role, name string, player *laps.Player, lap func(first, end uint64) uint64) {
 		prepare := func(first, end uint64) uint64 { return player.Play(w, first, end) }

@@ -70,6 +70,7 @@ func ethernetRows(ctx context.Context, wanted func(string) bool) (rows []*row, e
 			if kind.batch > 1 {
 				e.row.name, add = e.row.name+" x32", e.addBatches
 			}
+			e.row.headline = e.row.name == "Ethernet send 64 B x32"
 			if wanted(e.row.name) {
 				err, rows = errors.Join(err, add()), append(rows, e.row)
 			}
