@@ -24,6 +24,12 @@ func putShortFrom(segment *uint64, from unsafe.Pointer, n int) {
 		*(*uint32)(unsafe.Pointer(segment)) = inlineHeader(n)
 		to := unsafe.Add(unsafe.Pointer(segment), 4)
 		switch {
+		case n == 64:
+			target, source := (*[4]run)(to), (*[4]run)(from)
+			target[0] = source[0]
+			target[1] = source[1]
+			target[2] = source[2]
+			target[3] = source[3]
 		case n > 32:
 			*(*run)(to) = *(*run)(from)
 			*(*run)(unsafe.Add(to, 16)) = *(*run)(unsafe.Add(from, 16))
