@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/mlx5/mlx5/internal/porttest"
+	"github.com/mlx5/mlx5/internal/prm"
 	"github.com/mlx5/mlx5/pkg/cq"
 	"github.com/mlx5/mlx5/pkg/emu"
 	"github.com/mlx5/mlx5/pkg/hca"
@@ -81,6 +82,7 @@ type turn struct {
 	name     string
 	modifier uint16
 	nth      int
+	optional bool
 }
 
 // onEachTurn has f decide the fate of a card's commands.
@@ -89,8 +91,21 @@ func onEachTurn(card *emu.Card, f func(turn) emu.CommandFault) {
 	card.InterceptCommands(func(c emu.Command) emu.CommandFault {
 		kind := turn{name: c.Name, modifier: binary.BigEndian.Uint16(c.In[6:])}
 		seen[kind]++
-		return f(turn{kind.name, kind.modifier, seen[kind]})
+		return f(turn{kind.name, kind.modifier, seen[kind], optional(c)})
 	})
+}
+
+// optional reports whether the command raises the port, sets its MTU or turns RoCE off, which the driver goes on without.
+func optional(c emu.Command) bool {
+	switch c.Name {
+	case "ACCESS_REG":
+		id := prm.AccessRegisterIn.RegisterID.Get(c.In)
+		return id == prm.RegPaos || id == prm.RegPmtu
+	case "MODIFY_NIC_VPORT_CONTEXT":
+		return prm.ModifyNICVportFieldSelect.RoCEEn.Bool(prm.ModifyNICVportContextIn.FieldSelect.Bytes(c.In)) &&
+			!prm.NICVportContext.RoCEEn.Bool(c.In[prm.ModifyNICVportContextIn.NICVportContext.Offset/8:])
+	}
+	return false
 }
 
 // trial is one life of a card in which one command goes wrong.
@@ -133,14 +148,12 @@ func (tr trial) run(ctx context.Context, timeout time.Duration, fault func() emu
 // mayBeRefused reports whether the driver goes on without a command, as Linux does.
 func (tr trial) mayBeRefused() bool {
 	switch tr.name {
-	case "SET_DRIVER_VERSION", "MODIFY_VPORT_STATE":
+	case "SET_DRIVER_VERSION", "MODIFY_VPORT_STATE", "SET_L2_TABLE_ENTRY":
 		return true
 	case "MODIFY_NIC_VPORT_CONTEXT":
-		return tr.nth == 2 // the MTU
-	case "ACCESS_REG":
-		return tr.profile == "vf" && tr.modifier == 0 // the port is its PF's
+		return tr.optional || tr.nth == 2 || tr.nth == 1 && tr.profile != "vf" // the MTU, and a permanent address
 	}
-	return false
+	return tr.optional
 }
 
 // lendsOnRequest reports whether the command answers firmware's event, so that its failure shows in the command that waits.

@@ -75,13 +75,22 @@ func (d *Device) setBusMaster(on bool) error {
 	return d.function.WriteConfig(commandRegister, command[:])
 }
 
-// awaitFirmware waits for the initializing bit to clear.
+// onTheBus reports whether the function answers in configuration space. It asks for
+// the class code, since vfio-pci gives the vendor and device ids from its own copy.
+func (d *Device) onTheBus() bool {
+	const revisionAndClass = 8 // PCI Local Bus Specification 3.0, 6.1
+	var word [4]byte
+	return d.function.ReadConfig(revisionAndClass, word[:]) == nil && word != [4]byte{0xff, 0xff, 0xff, 0xff}
+}
+
+// awaitFirmware waits for the initializing bit to clear. Like Linux, it also outwaits
+// a BAR that reads as all ones, unless the function has left the bus.
 func (d *Device) awaitFirmware(ctx context.Context, limit time.Duration) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, limit,
 		fmt.Errorf("%w: still initializing after %v; try a power cycle", ErrTimeout, limit))
 	defer cancel()
 	for d.register(prm.InitialSeg.Initializing) != 0 {
-		if h := d.readHealth(); h.Gone {
+		if h := d.readHealth(); h.Gone && !d.onTheBus() {
 			return &HealthError{h}
 		}
 		select {
@@ -126,17 +135,18 @@ func (d *Device) startCommands(ctx context.Context, config Config) (err error) {
 	if d.commands, err = newCommandQueue(d, commandTimeout, config.Trace); err != nil {
 		return err
 	}
-	if err := d.awaitFirmware(ctx, queueTimeout); err != nil {
+	return d.awaitFirmware(ctx, queueTimeout)
+}
+
+// enable starts to watch health only once firmware has answered. Until then the
+// function may read as disabled, which afterwards is fatal.
+func (d *Device) enable(ctx context.Context) error {
+	if _, err := d.exec(ctx, NewCommand(prm.CmdOpEnableHCA, 0, prm.EnableHCAIn.ByteSize), prm.EnableHCAOut.ByteSize); err != nil {
 		return err
 	}
 	d.health.latest.Store(new(d.readHealth()))
 	d.workers.Go(d.watchHealth)
 	return nil
-}
-
-func (d *Device) enable(ctx context.Context) error {
-	_, err := d.exec(ctx, NewCommand(prm.CmdOpEnableHCA, 0, prm.EnableHCAIn.ByteSize), prm.EnableHCAOut.ByteSize)
-	return err
 }
 
 // setISSI selects the interface revision that has Ethernet objects and user indexes in completions.

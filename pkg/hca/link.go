@@ -65,14 +65,18 @@ func (d *Device) startLink(ctx context.Context) error {
 		return err
 	}
 	mac := macIn(prm.NICVportContext.PermanentAddress.Bytes(prm.QueryNICVportContextOut.NICVportContext.Bytes(out)))
+	d.link.mac, d.link.mtu = mac, DefaultMTU
 	if mac == (MAC{}) { // a VF whose PF has assigned none
 		rand.Read(mac[:])
 		mac[0] = mac[0]&^multicastBit | localBit
+		err = d.SetMAC(ctx, mac)
+	} else {
+		err = d.optional("listing the permanent MAC address", d.SetMAC(ctx, mac))
 	}
-	if err := d.SetMAC(ctx, mac); err != nil {
+	if err != nil {
 		return err
 	}
-	if err := d.SetMTU(ctx, DefaultMTU); err != nil {
+	if err := d.optional("setting the default MTU", d.SetMTU(ctx, DefaultMTU)); err != nil {
 		return err
 	}
 	if d.caps.RoCE {
@@ -83,12 +87,20 @@ func (d *Device) startLink(ctx context.Context) error {
 	if err := d.enableLoopback(ctx); err != nil {
 		return err
 	}
-	return d.raisePort(ctx)
+	return d.optional("raising the port", d.raisePort(ctx))
+}
+
+// optional logs firmware's refusal of a step that Linux goes on without, and returns any other error.
+func (d *Device) optional(step string, err error) error {
+	if Refused(err) {
+		d.log.Warn("firmware refused a step; going on without it", "device", d.info.Name, "step", step, "cause", err)
+	}
+	return unlessRefused(err)
 }
 
 func (d *Device) stopLink(ctx context.Context) error {
 	if d.link.roce {
-		return d.enableRoCE(ctx, false)
+		return d.optional("turning RoCE off", d.enableRoCE(ctx, false))
 	}
 	return nil
 }

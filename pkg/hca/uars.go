@@ -2,6 +2,7 @@ package hca
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -27,7 +28,13 @@ type uarPool struct {
 
 // UAR returns a doorbell page for a new queue.
 func (d *Device) UAR(ctx context.Context) (*uar.Page, error) {
-	return d.uars.at(ctx, d, vectors+int(d.uars.next.Add(1)%queueUARs))
+	i := int((d.uars.next.Add(1) - 1) % queueUARs)
+	page, err := d.uars.at(ctx, d, vectors+i)
+	// Each takes a host page of the BAR, so a small BAR runs out if those are 64 KiB.
+	if e, ok := errors.AsType[*CommandError](err); ok && i > 0 && (e.Status == prm.CmdStatLimErr || e.Status == prm.CmdStatNoResErr) {
+		return d.uars.at(ctx, d, vectors)
+	}
+	return page, err
 }
 
 func (p *uarPool) at(ctx context.Context, d *Device, i int) (*uar.Page, error) {
