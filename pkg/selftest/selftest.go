@@ -3,6 +3,7 @@
 package selftest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -107,10 +108,14 @@ func Run(ctx context.Context, open func(context.Context) (*port.Port, error), pr
 	record("bring-up", fmt.Sprintf("%s, %s, firmware %s", info.Name, info.Model, info.Firmware), nil)
 	record("link", "up", awaitLink(ctx, device))
 	for _, c := range checks {
-		detail, err := runCheck(ctx, p, c)
-		if record(c.name, detail, err); ctx.Err() != nil || device.Err() != nil {
+		if cause := cmp.Or(device.Err(), context.Cause(ctx)); cause != nil {
+			if first == nil { // or a run that was cut short would pass
+				record(c.name, "", fmt.Errorf("not run: %w", cause))
+			}
 			break
 		}
+		detail, err := runCheck(ctx, p, c)
+		record(c.name, detail, err)
 	}
 	detail, err := closeAndCount(p)
 	record("nothing leaked", detail, err)
@@ -138,7 +143,8 @@ func awaitLink(ctx context.Context, device *hca.Device) error {
 // closeAndCount closes the port and looks at what the device still holds.
 func closeAndCount(p *port.Port) (string, error) {
 	before := p.Device().Usage()
-	if err := p.Close(); err != nil {
+	// Closing a card that has failed succeeds, but shows nothing of how firmware shuts down.
+	if err := errors.Join(p.Device().Err(), p.Close()); err != nil {
 		return "", err
 	}
 	if after := p.Device().Usage(); len(after.Objects) > 0 || after.Mappings > 0 || after.PinnedBytes > 0 || after.FirmwarePages > 0 {

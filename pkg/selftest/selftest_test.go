@@ -65,3 +65,28 @@ func TestWrongDataFails(t *testing.T) {
 		t.Errorf("%v\n%+v", err, failed)
 	}
 }
+
+func TestARunThatIsCutShortFails(t *testing.T) {
+	for _, how := range []string{"cancelled", "card gone"} {
+		card, err := emu.New(emu.Config{Profile: "vf"})
+		if err != nil {
+			t.Fatal(err)
+		}
+		ctx, cancel := context.WithCancel(t.Context())
+		var p *port.Port
+		report, err := selftest.Run(ctx, func(ctx context.Context) (_ *port.Port, err error) {
+			p, err = port.Config{}.Attach(ctx, card)
+			return p, err
+		}, func(c selftest.Check) {
+			if c.Name == "link" && how == "card gone" {
+				card.Vanish()
+				<-p.Device().Done()
+			} else if c.Name == "commands" {
+				cancel()
+			}
+		})
+		if cancel(); report.OK || err == nil || !strings.Contains(err.Error(), "not run") {
+			t.Errorf("%s: %v\n%+v", how, err, report)
+		}
+	}
+}
