@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"math/bits"
+	"slices"
 	"time"
 
 	"github.com/mlx5/mlx5/pkg/mad"
@@ -67,7 +68,12 @@ func (d *dialer) dial(ctx context.Context, p *port.Port) (_ *Conn, err error) {
 		return nil, err
 	}
 	d.local.Address, _ = p.Local() // it may have got its LID meanwhile
-	d.local.IP = p.Sources()[d.path.SourceIndex]
+	sources := p.Sources()
+	if d.remote.IP.Is6() && d.remote.IP.IsLinkLocalUnicast() && p.Device().InfiniBand() == nil {
+		// The peer may have no way back to our other address (RFC 6724, section 5, rule 2).
+		d.path.SourceIndex = uint8(slices.Index(sources, port.LinkLocal(d.local.MAC)))
+	}
+	d.local.IP = sources[d.path.SourceIndex]
 	if class := d.config.QP.Class; class != nil {
 		d.path.Class = *class
 	}
