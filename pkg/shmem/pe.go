@@ -208,7 +208,11 @@ func (p *PE) Close() error {
 }
 
 func (p *PE) tearDown() error {
-	p.publish(ErrClosed)
+	if first := p.Err(); first == nil {
+		p.publish(ErrClosed)
+	} else if !errors.Is(first, ErrClosed) {
+		p.publish(fmt.Errorf("%w, and had ended before: %w", ErrClosed, first))
+	}
 	var err error
 	if p.listener != nil {
 		err = p.listener.Close()

@@ -10,6 +10,8 @@ import (
 
 // Team is some of a job's PEs, numbered from 0. All its members must make its collective
 // calls, in the same order and with the same sizes. One goroutine at a time may use it.
+//
+// A PE that a split leaves out has a nil Team, for which Rank, Size and Translate give -1, and Close does nothing.
 type Team struct {
 	members
 	pe      *PE
@@ -46,14 +48,24 @@ func (p *PE) newTeam(m members, mailboxes []byte) *Team {
 }
 
 // Rank is this PE's number in the team.
-func (t *Team) Rank() int { return t.rank }
+func (t *Team) Rank() int {
+	if t == nil {
+		return -1
+	}
+	return t.rank
+}
 
 // Size is how many members the team has.
-func (t *Team) Size() int { return t.size }
+func (t *Team) Size() int {
+	if t == nil {
+		return -1
+	}
+	return t.size
+}
 
 // Translate returns the number in another team of one of this team's members, or -1 if it is not in both.
 func (t *Team) Translate(rank int, other *Team) int {
-	if rank < 0 || rank >= t.size {
+	if rank < 0 || rank >= t.Size() || other == nil {
 		return -1
 	}
 	return other.index(t.worldRank(rank))
@@ -177,9 +189,13 @@ func (t *Team) form(m members, tag tag) (team *Team, err error) {
 
 // Close ends a team that came from a split. Every member must call it. The world team ends only with its PE.
 func (t *Team) Close() error {
-	if t.closed || t == t.pe.world {
+	if t == nil || t.closed || t == t.pe.world {
 		return nil
 	}
+	return t.observed(t.context.now(), "Close", 0, t.close())
+}
+
+func (t *Team) close() error {
 	// After this, nothing is on its way to our mailboxes.
 	if err := t.sync(tagOf(closing)); err != nil {
 		return err
