@@ -29,7 +29,7 @@ func newDoctor(a *app) *cobra.Command {
 			target := strings.Join(args, "") + a.device
 			// What is no device name may still be an interface.
 			if name, err := vfio.ParseName(target); err == nil && name.Kind != "" {
-				return usagef("the emulator needs no set-up: name a PCI function, or unset %s", vfio.DeviceVariable)
+				return usagef("the emulator needs no set-up: name a PCI function, or leave out --device and unset %s", vfio.DeviceVariable)
 			} else if err == nil {
 				target = string(name.Address)
 			} else if target == "" {

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime/debug"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -65,7 +66,8 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	if err == nil {
 		return exitFine
 	}
-	fmt.Fprintln(stderr, "hcactl:", printableLines(err.Error()))
+	message := strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n\t", "\n  ") // cobra indents its suggestions
+	fmt.Fprintln(stderr, "hcactl:", printableLines(message))
 	if _, wrong := errors.AsType[usageError](err); wrong || !started {
 		fmt.Fprintf(stderr, "See '%s --help'.\n", command.CommandPath())
 		return exitUsage
@@ -76,6 +78,9 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 // prepare has each command note that it has started, and each group refuse an unknown subcommand.
 func prepare(c *cobra.Command, started *bool) {
 	if runE := c.RunE; runE != nil {
+		if c.Args != nil {
+			c.Args = withUsage(c.Args)
+		}
 		c.RunE = func(c *cobra.Command, args []string) error {
 			*started = true
 			return runE(c, args)
@@ -86,5 +91,20 @@ func prepare(c *cobra.Command, started *bool) {
 	}
 	for _, sub := range c.Commands() {
 		prepare(sub, started)
+	}
+}
+
+// withUsage has check say what a command takes, where cobra only counts arguments.
+func withUsage(check cobra.PositionalArgs) cobra.PositionalArgs {
+	return func(c *cobra.Command, args []string) error {
+		switch {
+		case check(c, args) == nil:
+			return nil
+		case len(args) == 0:
+			return usagef("an argument is missing; the usage is %s", c.UseLine())
+		case c.Flag("device") != nil && check(c, nil) == nil && check(c, args[:1]) != nil:
+			return usagef("%s takes no argument such as %q; a card is named with --device", c.Name(), args[0])
+		}
+		return usagef("too many arguments in %q; the usage is %s", strings.Join(args, " "), c.UseLine())
 	}
 }

@@ -48,7 +48,13 @@ func TestExitStatusesAndMessages(t *testing.T) {
 		{"info -d emu,colour=\x1b[31m", exitUsage, "colour"},
 		{"info --colour", exitUsage, "unknown flag"},
 		{"info extra", exitUsage, "extra"},
+		{"info 3b:00.2", exitUsage, "named with --device"},
+		{"bind", exitUsage, "missing; the usage is hcactl bind ADDRESS"},
+		{"decode cqe 00 11", exitUsage, "the usage is hcactl decode cqe [FILE]"},
+		{"info -d emu:cx5", exitUsage, "the profiles are"},
+		{"info -d emu,loss=some", exitUsage, `"loss"`},
 		{"inf0", exitUsage, "unknown command"},
+		{"selftst", exitUsage, "\n  selftest\nSee"},
 		{"selftest -d ffff:ff:1f.7", exitFailed, "FAIL  bring-up"},
 		{"selftest --trace /", exitFailed, "is a directory"},
 	} {

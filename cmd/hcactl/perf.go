@@ -91,7 +91,7 @@ func (o *perfOptions) define(f *pflag.FlagSet) {
 	f.BoolP("CPU-freq", "F", false, "no effect: times never depend on the processor's frequency")
 }
 
-// perfSize is a number of bytes, as perftest reads one.
+// perfSize is a number of bytes, as perftest reads one, or with its unit spelled out.
 type perfSize int
 
 func (s *perfSize) String() string { return strconv.Itoa(int(*s)) }
@@ -99,12 +99,13 @@ func (*perfSize) Type() string     { return "int" }
 
 func (s *perfSize) Set(text string) error {
 	text, shift := strings.ToUpper(strings.TrimSpace(text)), 0
+	text = strings.TrimSuffix(strings.NewReplacer("KIB", "K", "MIB", "M").Replace(text), "B")
 	if digits, ok := strings.CutSuffix(text, "K"); ok {
 		text, shift = digits, 10
 	} else if digits, ok := strings.CutSuffix(text, "M"); ok {
 		text, shift = digits, 20
 	}
-	n, err := strconv.ParseUint(text, 10, 32)
+	n, err := strconv.ParseUint(strings.TrimSpace(text), 10, 32)
 	if n <<= shift; err != nil || n == 0 || n > hca.MaxMessage {
 		return errors.New("a size is from 1 to 1024M, such as 4096 or 64K")
 	}

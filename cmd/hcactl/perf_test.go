@@ -21,6 +21,7 @@ func TestPerfOptions(t *testing.T) {
 		{"atomic --loopback -n 5 -A cmp_and_swap --report_gbits", exitFine, `Gb/sec.*\n 8 +5 `},
 		{"send --loopback --latency -n 5 -I 0", exitFine, `t_typical.*\n 2 +5 `},
 		{"write --loopback -n 0", exitUsage, "--iters cannot be 0"},
+		{"write --loopback -s 1KiB -n 1", exitFine, `\n 1024 +1 `},
 		{"write --loopback -s 2G", exitUsage, "1024M"},
 		{"write --loopback -c UD", exitUsage, "only RC"},
 		{"write --loopback 127.0.0.1", exitUsage, "no host"},

@@ -119,7 +119,7 @@ func ParseConfig(name vfio.Name) (Config, error) {
 	if text, ok := name.Settings["loss"]; ok {
 		number, percent := strings.CutSuffix(text, "%")
 		if config.Loss, err = strconv.ParseFloat(strings.TrimSpace(number), 64); err != nil {
-			return config, fmt.Errorf("emu: loss=%q is not a share such as 0.01 or 1%%", text)
+			return config, badSetting("loss", text, "a share such as 0.01 or 1%")
 		}
 		if percent {
 			config.Loss /= 100
@@ -127,26 +127,30 @@ func ParseConfig(name vfio.Name) (Config, error) {
 	}
 	if text, ok := name.Settings["mac"]; ok {
 		if config.MAC, err = net.ParseMAC(text); err != nil {
-			return config, fmt.Errorf("emu: mac=%q is not an address such as 02:00:00:00:00:01", text)
+			return config, badSetting("mac", text, "an address such as 02:00:00:00:00:01")
 		}
 	}
 	if text, ok := name.Settings["acktimeout"]; ok {
 		if config.AckTimeout, err = time.ParseDuration(text); err != nil {
-			return config, fmt.Errorf("emu: acktimeout=%q is not a duration such as 5s", text)
+			return config, badSetting("acktimeout", text, "a time such as 5s")
 		}
 	}
 	if text, ok := name.Settings["seed"]; ok {
 		if config.Seed, err = strconv.ParseUint(text, 0, 64); err != nil {
-			return config, fmt.Errorf("emu: seed=%q is not a whole number", text)
+			return config, badSetting("seed", text, "a whole number")
 		}
 	}
 	return config, nil
 }
 
+func badSetting(key, text, want string) error {
+	return &vfio.SettingError{Key: key, Problem: fmt.Sprintf("%q is not %s", text, want)}
+}
+
 func (config *Config) check() error {
 	switch {
 	case profiles[config.Profile] == nil:
-		return fmt.Errorf("emu: no profile %q; the profiles are %s", config.Profile, strings.Join(slices.Sorted(maps.Keys(profiles)), ", "))
+		return &vfio.NameError{Text: "emu:" + config.Profile, Problem: "no such profile; the profiles are " + strings.Join(slices.Sorted(maps.Keys(profiles)), ", ")}
 	case config.MAC != nil && (len(config.MAC) != 6 || isMulticast(config.MAC)):
 		return fmt.Errorf("emu: %v is not a unicast Ethernet address", config.MAC)
 	case config.LAN != nil && config.Dir != "":

@@ -140,7 +140,7 @@ func (n Name) String() string {
 func (n Name) CheckSettings(known ...string) error {
 	for _, key := range slices.Sorted(maps.Keys(n.Settings)) {
 		if !slices.Contains(known, key) {
-			return &SettingError{key, "no such setting; this device's own are: " + strings.Join(known, ", ")}
+			return &SettingError{key, "no such setting; docs/setup.md lists the network's, and this device's own are: " + strings.Join(known, ", ")}
 		}
 	}
 	return nil
