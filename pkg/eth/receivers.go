@@ -119,7 +119,7 @@ func (i *Interface) newReceivers(ctx context.Context, count int, config Receiver
 
 func (g *receivers) start(ctx context.Context, count int, config ReceiverConfig) (err error) {
 	g.counters, err = g.owner.device.Create(ctx, hca.ObjectSpec{
-		Kind:    "set of counters",
+		Kind:    "counter set",
 		Create:  hca.NewCommand(prm.CmdOpAllocQCounter, 0, prm.AllocQCounterIn.ByteSize),
 		Destroy: prm.CmdOpDeallocQCounter,
 	})
