@@ -2,6 +2,7 @@ package dump
 
 import (
 	"encoding/hex"
+	"io"
 	"regexp"
 	"strconv"
 	"strings"
@@ -34,8 +35,12 @@ var (
 	mistyped     = regexp.MustCompile(`[0-9a-f]{7}([g-wyz])[0-9a-f]{7}`)
 )
 
-// readBlocks finds the hexadecimal dumps among some lines.
-func readBlocks(lines []string) ([]*block, error) {
+// readBlocks finds the hexadecimal dumps in the input.
+func readBlocks(input io.Reader) ([]*block, error) {
+	lines, err := readLines(input)
+	if err != nil {
+		return nil, err
+	}
 	r := blockReader{budget: MaxSize}
 	for i, line := range lines {
 		if swappedWords.MatchString(line) {

@@ -26,11 +26,7 @@ type Completion struct {
 
 // Completions explains each error completion in the input, as bare hexadecimal or as Linux, libmlx5 or DPDK print them.
 func Completions(r io.Reader) ([]Completion, error) {
-	lines, err := readLines(r)
-	if err != nil {
-		return nil, err
-	}
-	blocks, err := readBlocks(lines)
+	blocks, err := readBlocks(r)
 	if err != nil {
 		return nil, err
 	}

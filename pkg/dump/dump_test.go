@@ -78,8 +78,7 @@ func TestDumpsGiveBackTheirBytes(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		b := rapid.SliceOfN(rapid.OneOf(rapid.Byte(), rapid.SampledFrom([]byte("\x00\x00ab12 :|"))), 32, 100).Draw(t, "bytes")
 		for name, form := range forms {
-			lines, _ := readLines(strings.NewReader(form(b)))
-			if blocks, err := readBlocks(lines); len(blocks) != 1 || !bytes.Equal(blocks[0].bytes, b) {
+			if blocks, err := readBlocks(strings.NewReader(form(b))); len(blocks) != 1 || !bytes.Equal(blocks[0].bytes, b) {
 				t.Fatalf("%s: %d blocks (%v) from\n%s", name, len(blocks), err, form(b))
 			}
 		}

@@ -43,11 +43,7 @@ type Packet struct {
 // Packets explains each packet in the input, as bare hexadecimal or as tcpdump, Wireshark, xxd or
 // hexdump -C print them. A wrong CRC is a finding, not an error.
 func Packets(r io.Reader, link Link) ([]*Packet, error) {
-	lines, err := readLines(r)
-	if err != nil {
-		return nil, err
-	}
-	blocks, err := readBlocks(lines)
+	blocks, err := readBlocks(r)
 	if err != nil {
 		return nil, err
 	}
