@@ -10,9 +10,9 @@ import (
 // None of these gets as far as a device. The guest case "ops" runs the commands for real.
 func TestSetupCommandsRefuseWrongUsage(t *testing.T) {
 	for command, words := range map[string]string{
-		"bind":                     "1 arg",
+		"bind":                     "the usage is",
 		"bind nosuch --vfs 0":      "count from 1",
-		"unbind a b":               "1 arg",
+		"unbind a b":               "the usage is",
 		"doctor --device emu":      "needs no set-up",
 		"doctor nosuch -d nosuch2": "once",
 	} {
