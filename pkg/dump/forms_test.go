@@ -29,12 +29,12 @@ func textColumn(b []byte) string {
 // inRows prints 16 bytes a line. The format takes the offset, the groups and the text column.
 func inRows(heading, format string, size int) func([]byte) string {
 	return func(b []byte) string {
-		text := heading
+		text := []byte(heading)
 		for at := 0; at < len(b); at += 16 {
 			part := b[at:min(at+16, len(b))]
-			text += fmt.Sprintf(format, at, grouped(part, size, " "), textColumn(part)) + "\n"
+			text = fmt.Appendf(text, format+"\n", at, grouped(part, size, " "), textColumn(part))
 		}
-		return text
+		return string(text)
 	}
 }
 

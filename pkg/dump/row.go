@@ -126,7 +126,8 @@ func findRow(tokens []token) (best row) {
 	for _, t := range tokens {
 		whole = whole && t.digits != ""
 	}
-	for start, end := 0, 0; start < len(tokens); start = max(end, start+1) {
+	var end int
+	for start := 0; start < len(tokens); start = max(end, start+1) {
 		var digits strings.Builder
 		width := len(tokens[start].digits)
 		for end = start; width > 0 && end < len(tokens) && (whole || len(tokens[end].digits) == width); end++ {
