@@ -22,9 +22,8 @@ type Memory struct {
 }
 
 func (m Memory) put(data []byte) {
-	b := append(data[len(data)-OfferSize:][:0], offerMark...)
-	b, _ = m.AppendBinary(b)
-	binary.BigEndian.PutUint64(b[len(b):][:8], uint64(m.Size))
+	b, _ := m.AppendBinary([]byte(offerMark))
+	copy(data[len(data)-OfferSize:], binary.BigEndian.AppendUint64(b, uint64(m.Size)))
 }
 
 func offerIn(data []byte) (m Memory, ok bool) {

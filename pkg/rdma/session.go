@@ -91,9 +91,10 @@ func (s *session) message(kind mad.AttributeID) *message {
 func (s *session) handle(in *message) *message {
 	switch in.kind {
 	case kindREQ:
-		if s.state == offered {
+		switch s.state {
+		case offered:
 			return s.delay(aboutREQ)
-		} else if s.state == replied {
+		case replied:
 			return s.reply
 		}
 	case kindREP:
