@@ -161,6 +161,9 @@ linters:
               desc: only pkg/metrics and hcactl import Prometheus
   exclusions:
     presets: [std-error-handling]
+    rules:
+      - path: verbs/
+        text: underef # in code that cgo generates
 formatters:
   enable: [gofmt, goimports]
 issues:

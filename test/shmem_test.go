@@ -42,7 +42,7 @@ func TestShmem(t *testing.T) {
 	t.Run("openmpi", shmemBesideOpenMPI)
 }
 
-func shmemUnderHydra(t *testing.T) { //nolint:thelper // it is a test's body
+func shmemUnderHydra(t *testing.T) {
 	host := rig.Host(t)
 	for name, want := range shmemExamples {
 		start := time.Now()
@@ -57,7 +57,7 @@ func shmemUnderHydra(t *testing.T) { //nolint:thelper // it is a test's body
 	rig.Contains(t, host.Fail(t, isolated(twoHosts+"127.0.0.1:3 -disable-auto-cleanup gups")), "at least 3 PEs but 2 devices", "PE 2 has failed")
 }
 
-func shmemUnderSlurm(t *testing.T) { //nolint:thelper // it is a test's body
+func shmemUnderSlurm(t *testing.T) {
 	if os.Geteuid() != 0 && os.Getenv("CI") == "" {
 		t.Skip("Slurm's daemons need root")
 	}
@@ -73,7 +73,7 @@ func shmemUnderSlurm(t *testing.T) { //nolint:thelper // it is a test's body
 		"0: PE 2 has failed", "1: PE 2 has failed", "3: PE 2 has failed")
 }
 
-func shmemBesideOpenMPI(t *testing.T) { //nolint:thelper // it is a test's body
+func shmemBesideOpenMPI(t *testing.T) {
 	host := rig.Host(t)
 	host.Run(t, "oshcc -O2 -Wall -Werror -o twin "+filepath.Join(rig.Root(), "test/testdata/shmem_sequence.c"))
 	// With its memory patcher, every Open MPI process crashes at exit.

@@ -25,7 +25,7 @@ type Capabilities struct {
 	MaskedAtomics    bool `json:"masked_atomics"`     // their masked forms on 4 and 8 bytes
 	HostOrderAtomics bool `json:"host_order_atomics"` // 8-byte replies are in host order, not big-endian
 
-	MaxQPs        int `json:"max_qps"`
+	MaxQPs        int `json:"max_qps"` //nolint:revive // the plural of QP
 	MaxQueueDepth int `json:"max_queue_depth"`
 	MaxSRQDepth   int `json:"max_srq_depth"`
 	MaxCQDepth    int `json:"max_cq_depth"`

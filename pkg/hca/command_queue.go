@@ -105,20 +105,20 @@ func (q *commandQueue) release() {
 // answers, so a goroutine sees the command through even if the caller gives up.
 func (q *commandQueue) run(ctx context.Context, in []byte, replySize int, refusable bool) ([]byte, error) {
 	failure := &CommandError{Opcode: uint16(prm.CmdIn.Opcode.Get(in)), Modifier: uint16(prm.CmdIn.OpMod.Get(in))}
-	unanswered := func(cause error) ([]byte, error) {
-		return nil, &CommandError{Opcode: failure.Opcode, Modifier: failure.Modifier, Err: cause}
+	unanswered := func(cause error) error {
+		return &CommandError{Opcode: failure.Opcode, Modifier: failure.Modifier, Err: cause}
 	}
 	if ctx.Err() != nil {
-		return unanswered(context.Cause(ctx))
+		return nil, unanswered(context.Cause(ctx))
 	}
 	home := q.home(failure.Opcode == prm.CmdOpManagePages)
 	var s *slot
 	select {
 	case s = <-home:
 	case <-q.device.Done():
-		return unanswered(q.device.Err())
+		return nil, unanswered(q.device.Err())
 	case <-ctx.Done():
-		return unanswered(context.Cause(ctx))
+		return nil, unanswered(context.Cause(ctx))
 	}
 
 	var (
@@ -134,7 +134,7 @@ func (q *commandQueue) run(ctx context.Context, in []byte, replySize int, refusa
 			q.admitted.RLock()
 			defer q.admitted.RUnlock()
 			if q.isShut.Load() {
-				_, err = unanswered(ErrClosed)
+				err = unanswered(ErrClosed)
 				return
 			}
 		}
@@ -150,7 +150,7 @@ func (q *commandQueue) run(ctx context.Context, in []byte, replySize int, refusa
 		}
 		return out, nil
 	case <-ctx.Done():
-		return unanswered(context.Cause(ctx))
+		return nil, unanswered(context.Cause(ctx))
 	}
 }
 

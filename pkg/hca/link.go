@@ -16,8 +16,10 @@ const (
 	portNumber = 1
 	// frameOverhead is what the card counts beside the IP packet: header, one VLAN tag and checksum.
 	frameOverhead = 22
-	// MinMTU and DefaultMTU are sizes of IP packets. The least leaves room for the smallest RoCE payload.
-	MinMTU, DefaultMTU = 576, 1500
+	// MinMTU is the least size of IP packet. It leaves room for the smallest RoCE payload.
+	MinMTU = 576
+	// DefaultMTU is Ethernet's usual size of IP packet.
+	DefaultMTU = 1500
 )
 
 // ErrLinkDown is wrapped by the error for a link that has not come up.

@@ -20,6 +20,8 @@ import (
 )
 
 // Batches of every shape and size, across the rings' ends and into a full queue, move the right bytes.
+//
+//nolint:gocognit // one scenario, with a branch for each kind of request
 func TestTemplatesAndBatchReceives(t *testing.T) {
 	p, card := pt.Open(t, emu.Config{Manual: true}, port.Config{})
 	shared, err := p.NewCQ(t.Context(), cq.Config{})
