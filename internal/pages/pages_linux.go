@@ -27,7 +27,26 @@ func mmap(fd int, offset int64, at unsafe.Pointer, size, flags int) ([]byte, err
 // node (-1 for any). The size is a multiple of the page size. A multiple of
 // HugeSize gets reserved huge pages if there are any, and transparent ones otherwise.
 func Map(size, node int) ([]byte, error) {
-	b, err := mapAnonymous(size)
+	if size%HugeSize != 0 {
+		b, err := mmap(-1, 0, nil, size, anonymous)
+		return place(b, node, err)
+	}
+	b, err := mmap(-1, 0, nil, size, anonymous|unix.MAP_HUGETLB|unix.MAP_HUGE_2MB)
+	if b, err = place(b, node, err); err == nil {
+		// A container's limit on them shows only when they are touched. Kernels before 5.14 cannot say.
+		if !errors.Is(unix.Madvise(b, unix.MADV_POPULATE_WRITE), unix.EFAULT) {
+			return b, nil
+		}
+		if err := Unmap(b); err != nil {
+			return nil, err
+		}
+	}
+	b, err = mapAligned(size)
+	return place(b, node, err)
+}
+
+// place finishes a new mapping, unless making it failed.
+func place(b []byte, node int, err error) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
@@ -38,19 +57,13 @@ func Map(size, node int) ([]byte, error) {
 		mask := make([]uint, node/bits.UintSize+1)
 		mask[node/bits.UintSize] = 1 << (node % bits.UintSize)
 		// Containers often forbid this call, and the memory works on any node.
-		_, _, _ = unix.Syscall6(unix.SYS_MBIND, Address(b), uintptr(size), unix.MPOL_PREFERRED,
+		_, _, _ = unix.Syscall6(unix.SYS_MBIND, Address(b), uintptr(len(b)), unix.MPOL_PREFERRED,
 			uintptr(unsafe.Pointer(&mask[0])), uintptr(len(mask)*bits.UintSize+1), 0)
 	}
 	return b, nil
 }
 
-func mapAnonymous(size int) ([]byte, error) {
-	if size%HugeSize != 0 {
-		return mmap(-1, 0, nil, size, anonymous)
-	}
-	if b, err := mmap(-1, 0, nil, size, anonymous|unix.MAP_HUGETLB|unix.MAP_HUGE_2MB); err == nil {
-		return b, nil
-	}
+func mapAligned(size int) ([]byte, error) {
 	// Transparent huge pages need an aligned address, so map more and trim.
 	wide, err := mmap(-1, 0, nil, size+HugeSize-os.Getpagesize(), anonymous)
 	if err != nil {

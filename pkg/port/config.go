@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/mlx5/mlx5/pkg/hca"
@@ -35,6 +36,10 @@ type Config struct {
 	ProbeTime time.Duration
 	// Neighbours gives the MAC addresses of hosts on the link that are not to be asked for theirs.
 	Neighbours map[netip.Addr]hca.MAC
+
+	// NoEthernet (ethernet=off) makes no Ethernet queue or steering rule. The port then
+	// answers no ARP or ping, and knows peers only from their endpoints and Neighbours.
+	NoEthernet bool
 
 	// Card holds the options of the card itself.
 	Card hca.Config
@@ -71,6 +76,10 @@ func (c *Config) take(name vfio.Name) error {
 			}
 		case "mac":
 			err = c.MAC.UnmarshalText([]byte(text))
+		case "ethernet":
+			if c.NoEthernet = strings.EqualFold(text, "off"); !c.NoEthernet && !strings.EqualFold(text, "on") {
+				err = fmt.Errorf("%q is neither on nor off", text)
+			}
 		case "vlan":
 			n, err = number(text, hca.MaxVLAN)
 			c.VLAN = uint16(n)

@@ -21,7 +21,10 @@ const (
 // On a function without raw Ethernet, only static neighbours are known.
 func (p *Port) startHost(ctx context.Context) (err error) {
 	p.host = newHost(&p.config)
-	if p.raw, err = eth.New(ctx, p.device); errors.Is(err, errors.ErrUnsupported) {
+	if !p.config.NoEthernet {
+		p.raw, err = eth.New(ctx, p.device)
+	}
+	if p.config.NoEthernet || errors.Is(err, errors.ErrUnsupported) {
 		p.host.claim.settle(nil)
 		return nil
 	} else if err != nil {
@@ -62,7 +65,7 @@ func (h *host) rules() []eth.Rule {
 // Ethernet returns the port's side for raw frames, which an InfiniBand port lacks.
 func (p *Port) Ethernet() (*eth.Interface, error) {
 	if p.raw == nil {
-		return nil, &hca.UnsupportedError{Feature: "raw Ethernet on this function"}
+		return nil, &hca.UnsupportedError{Feature: "raw Ethernet on this function, or with ethernet=off,"}
 	}
 	return p.raw, nil
 }

@@ -33,7 +33,7 @@ func TestBadSettingsNameThemselves(t *testing.T) {
 	for settings, key := range map[string]string{
 		"addr=192.0.2.7": "addr", "addr=224.0.0.1/24": "addr", "addr=0.0.0.0/0": "addr", "gateway=192.0.2.1": "gateway",
 		"addr=192.0.2.7/24,gateway=198.51.100.1": "gateway", "addr=192.0.2.7/24,gateway=fe80::1": "gateway",
-		"vlan=4095": "vlan", "vlan=-1": "vlan", "dscp=64": "dscp", "mtu=big": "mtu", "mac=01:00:5e:00:00:01": "mac", "adr=192.0.2.7/24": "adr",
+		"vlan=4095": "vlan", "vlan=-1": "vlan", "dscp=64": "dscp", "mtu=big": "mtu", "ethernet=no": "ethernet", "mac=01:00:5e:00:00:01": "mac", "adr=192.0.2.7/24": "adr",
 	} {
 		_, err := port.Open(t.Context(), "emu,"+settings)
 		if bad, _ := errors.AsType[*vfio.SettingError](err); bad == nil || bad.Key != key {

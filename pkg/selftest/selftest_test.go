@@ -29,7 +29,7 @@ func Example() {
 }
 
 func TestEveryProfilePasses(t *testing.T) {
-	for _, name := range []string{"emu:cx4lx,addr=192.0.2.1/24,mtu=9000", "emu:vf,addr=2001:db8::1/64,vlan=5"} {
+	for _, name := range []string{"emu:cx4lx,addr=192.0.2.1/24,mtu=9000", "emu:vf,addr=2001:db8::1/64,vlan=5", "emu:vf,ethernet=off"} {
 		report, err := selftest.Run(t.Context(), func(ctx context.Context) (*port.Port, error) { return port.Open(ctx, name) }, nil)
 		if last := report.Checks[len(report.Checks)-1]; err != nil || !report.OK || last.Name != "nothing leaked" || last.Status != selftest.Pass {
 			t.Errorf("%s: %v\n%+v", name, err, report)
