@@ -32,7 +32,7 @@ func TestArch(t *testing.T) {
 				rig.Contains(t, inRoot(t, nil, append(strings.Fields(target.emulator), hcactl, "selftest", "--device", "emu")...), " 0 failed")
 			})
 			t.Run("tests", func(t *testing.T) {
-				inRoot(t, env, "go", "test", "-short", "-vet=off", "-count=1", "-exec", target.emulator, "./...")
+				inRoot(t, env, slices.Concat([]string{"go", "test", "-short", "-vet=off", "-ldflags=-w", "-count=1", "-exec", target.emulator}, archPackages())...)
 			})
 		})
 	}
@@ -48,6 +48,14 @@ func TestArch(t *testing.T) {
 			checkUnsupported(t, system)
 		})
 	}
+}
+
+// archPackages are those that touch the card's memory, or with MLX5_LONG set all, which takes too long for CI.
+func archPackages() []string {
+	if os.Getenv("MLX5_LONG") != "" {
+		return []string{"./..."}
+	}
+	return []string{"./pkg/uar", "./pkg/hca", "./pkg/cq", "./pkg/qp", "./pkg/eth", "./pkg/shmem"}
 }
 
 // inRoot runs a command that must succeed in the driver's module, and returns its output.

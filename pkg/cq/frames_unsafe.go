@@ -42,7 +42,9 @@ func (r frameRing) at(index uint32) *frameEntry {
 
 // locate returns where in the memory the frame that a byte count describes would lie. A filler lies beyond its end.
 func (f *Frames) locate(position, count uint32) (offset, length uint) {
-	return uint(position&f.mask) * uint(f.strideSize), uint(count & (fillerBit | lengthBits))
+	// Two masks, because for ppc64 Go 1.26 makes one with bits at both ends into an
+	// instruction that also fills the upper half of the register, and then uses all 64 bits.
+	return uint(position&f.mask) * uint(f.strideSize), uint(count&lengthBits) | uint(count&fillerBit)
 }
 
 // frame takes what locate has found to be inside the memory. The array is only a way to slice it unchecked.

@@ -87,6 +87,9 @@ func TestRegisterViolations(t *testing.T) {
 		d.wantViolation(words)
 	}
 	d.check(d.card.WriteConfig(4, []byte{2}))
+	d.card.mu.Lock()
+	d.card.cutOff = false // as if it had never been on: taking it away only halts the card
+	d.card.mu.Unlock()
 	d.submit(0, message(prm.CmdOpEnableHCA, nil), 16)
 	d.wantViolation("bus mastering off")
 	d.check(d.card.Reset())
