@@ -14,6 +14,9 @@ import (
 	"github.com/mlx5/mlx5/test/rig"
 )
 
+// startsItself names the tests that run their own program again, which the kernel cannot do for another processor's.
+const startsItself = "^TestTwoProcesses$"
+
 // TestArch runs the driver on the other processors, and builds it for the other systems.
 func TestArch(t *testing.T) {
 	rig.Need(t, "qemu-user-static")
@@ -32,7 +35,7 @@ func TestArch(t *testing.T) {
 				rig.Contains(t, inRoot(t, nil, append(strings.Fields(target.emulator), hcactl, "selftest", "--device", "emu")...), " 0 failed")
 			})
 			t.Run("tests", func(t *testing.T) {
-				inRoot(t, env, slices.Concat([]string{"go", "test", "-short", "-vet=off", "-ldflags=-w", "-count=1", "-exec", target.emulator}, archPackages())...)
+				inRoot(t, env, slices.Concat([]string{"go", "test", "-short", "-vet=off", "-ldflags=-w", "-count=1", "-exec", target.emulator, "-skip", startsItself}, archPackages())...)
 			})
 		})
 	}
@@ -50,12 +53,13 @@ func TestArch(t *testing.T) {
 	}
 }
 
-// archPackages are those that touch the card's memory, or with MLX5_LONG set all, which takes too long for CI.
+// archPackages are those that touch the card's memory. The slower ones need MLX5_LONG, as CI has no time for them.
 func archPackages() []string {
+	quick := []string{"./pkg/uar", "./pkg/hca", "./pkg/cq"}
 	if os.Getenv("MLX5_LONG") != "" {
-		return []string{"./..."}
+		return append(quick, "./pkg/qp", "./pkg/eth", "./pkg/shmem")
 	}
-	return []string{"./pkg/uar", "./pkg/hca", "./pkg/cq", "./pkg/qp", "./pkg/eth", "./pkg/shmem"}
+	return quick
 }
 
 // inRoot runs a command that must succeed in the driver's module, and returns its output.

@@ -73,6 +73,8 @@ func effect(instruction, stack string, assembly bool) string {
 		return call[1]
 	case name == "CALL" && strings.Contains(instruction, "(*Mutex).Lock("):
 		return "Lock"
+	case name == "CALL" && strings.Contains(instruction, "/uar.Publish("): // too large to inline on ppc64le
+		return "Store32"
 	case name == "LDARW":
 		return name
 	case !assembly || strings.Contains(instruction, stack) || strings.HasSuffix(instruction, "(PC)"):

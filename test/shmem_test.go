@@ -36,7 +36,8 @@ func TestShmem(t *testing.T) {
 	for name := range shmemExamples {
 		rig.Build(t, "examples/"+name)
 	}
-	rig.Build(t, "test/shmemsequence")
+	// Ours go first, or "sort" would be the system's.
+	t.Setenv("PATH", filepath.Dir(rig.Build(t, "test/shmemsequence"))+":"+os.Getenv("PATH"))
 	t.Run("hydra", shmemUnderHydra)
 	t.Run("slurm", shmemUnderSlurm)
 	t.Run("openmpi", shmemBesideOpenMPI)

@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"os"
 	"sync"
 
 	"github.com/mlx5/mlx5/internal/prm"
 	"github.com/mlx5/mlx5/pkg/emu"
 	"github.com/mlx5/mlx5/pkg/port"
+	"github.com/mlx5/mlx5/pkg/uar"
 	"github.com/mlx5/mlx5/pkg/vfio"
 )
 
@@ -74,9 +76,11 @@ func (s *Stand) Ring(pages []byte, logPageSize uint64, offset, size int) []byte 
 }
 
 // Doorbell returns the send registers of a UAR.
-func (s *Stand) Doorbell(uar uint64) []byte {
-	window, _ := s.card.windows.Load(int(uar) * s.card.Info().PageSize)
-	return window.(*vfio.Window).Bytes()[0x800:]
+func (s *Stand) Doorbell(number uint64) []byte {
+	offset := int(number) * uar.Size
+	inPage := offset % os.Getpagesize()
+	window, _ := s.card.windows.Load(offset - inPage)
+	return window.(*vfio.Window).Bytes()[inPage+0x800:]
 }
 
 // Player returns one for the completion queue that has a number.

@@ -113,7 +113,7 @@ func Unpack(tb testing.TB, packages ...string) string {
 		for deb in *.deb; do dpkg -x "$deb" .; rm "$deb"; done`)
 }
 
-// binDir is first on every script's PATH. Each checkout has its own.
+// binDir is last on every script's PATH. Each checkout has its own.
 func binDir(tb testing.TB) string {
 	tb.Helper()
 	dir := cachePath(tb, "bin", Root())
