@@ -58,7 +58,7 @@ func runEnd(ctx context.Context, p *port.Port, conn io.ReadWriteCloser, config C
 		late.Stop()
 	}
 	if err == nil {
-		err = e.run(x.ctx)
+		err = x.explain(e.run(x.ctx))
 	}
 	stop(nil)
 	if e.domain != nil {

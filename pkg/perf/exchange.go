@@ -3,10 +3,12 @@ package perf
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"math"
 	"os"
+	"time"
 
 	"github.com/mlx5/mlx5/pkg/hca"
 )
@@ -18,6 +20,8 @@ type exchange struct {
 	out    io.Writer
 	client bool
 }
+
+const hangUpPatience = 250 * time.Millisecond
 
 // openExchange returns a context that ends when the other end leaves, even while
 // nothing is being read. When it ends for any reason, conn is closed.
@@ -40,6 +44,22 @@ func openExchange(ctx context.Context, conn io.ReadWriteCloser, client bool) (_ 
 		hangUp()
 		<-copied
 	}
+}
+
+// explain adds to a run's error why the run ended, if it has. An end that leaves
+// withdraws its memory, so a request can fail just before the hang-up arrives.
+func (x *exchange) explain(err error) error {
+	if err == nil {
+		return nil
+	}
+	select {
+	case <-x.ctx.Done():
+	case <-time.After(hangUpPatience):
+	}
+	if cause := context.Cause(x.ctx); cause != nil && !errors.Is(err, cause) {
+		return fmt.Errorf("%w, and %w", cause, err)
+	}
+	return err
 }
 
 // step sends ours, and has read take the other end's.
