@@ -28,7 +28,7 @@ func TestArch(t *testing.T) {
 	} {
 		t.Run(target.arch, func(t *testing.T) {
 			t.Parallel()
-			hcactl, env := filepath.Join(t.TempDir(), "hcactl"), []string{"GOARCH=" + target.arch}
+			hcactl, env := filepath.Join(t.TempDir(), "hcactl"), []string{"GOARCH=" + target.arch, "GOFLAGS=-trimpath"} // as a release, to share its build cache
 			inRoot(t, env, "go", "build", "-ldflags=-w", "-o", hcactl, "./cmd/hcactl")
 			t.Run("instructions", func(t *testing.T) { checkInstructions(t, target.arch, hcactl) })
 			t.Run("selftest", func(t *testing.T) {
