@@ -138,7 +138,7 @@ func (c *Queue) deliver(e *entry, queue *inflight.Queue, slot uint32) Syndrome {
 	if length > uint32(len(room)) {
 		return BadResponse
 	}
-	switch left, gone := queue.Receives.Deliver(slot, room[:length], queue.Domain); {
+	switch left, gone := queue.Receives.Deliver(c.number, slot, room[:length], queue.Domain); {
 	case gone:
 		return LocalProtection
 	case left > 0:

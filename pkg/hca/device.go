@@ -58,6 +58,7 @@ type Device struct {
 	health   healthMonitor
 	objects  objectTree
 	regions  sync.Map // LocalKey to *Region
+	fills    fills
 
 	counterSet *Object
 	counters   counterRegister
