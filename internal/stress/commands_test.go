@@ -24,12 +24,14 @@ import (
 )
 
 // life opens a card, makes and uses one of everything, closes it all, and returns every error on the way.
-func life(ctx context.Context, card *emu.Card, timeout time.Duration) error {
+// It calls furnished between the calls that take ctx and those that close.
+func life(ctx context.Context, card *emu.Card, timeout time.Duration, furnished func()) error {
 	p, err := port.Config{Card: hca.Config{CommandTimeout: timeout}}.Attach(ctx, card.Lend())
 	if err != nil {
 		return err
 	}
 	made, err := furnish(ctx, p)
+	furnished()
 	errs := []error{err}
 	for _, c := range slices.Backward(made) {
 		errs = append(errs, c.Close())
@@ -117,20 +119,24 @@ type trial struct {
 var errNotReached = errors.New("the command did not come up")
 
 // run returns the life's errors. It returns trouble for a leak, a violation, or a card that does not open again.
-func (tr trial) run(ctx context.Context, timeout time.Duration, fault func() emu.CommandFault) (outcome, trouble error) {
+func (tr trial) run(ctx context.Context, timeout time.Duration, fault func(closing bool) emu.CommandFault) (outcome, trouble error) {
 	card, err := emu.New(emu.Config{Profile: tr.profile})
 	if err != nil {
 		return nil, err
 	}
-	var reached atomic.Bool
+	var reached, closing atomic.Bool
 	onEachTurn(card, func(now turn) emu.CommandFault {
 		if now != tr.turn {
 			return emu.CommandFault{}
 		}
 		reached.Store(true)
-		return fault()
+		return fault(closing.Load())
 	})
-	outcome = life(ctx, card, timeout)
+	outcome = life(ctx, card, timeout, func() {
+		if closing.Store(true); ctx.Err() != nil {
+			card.ResumeCommands()
+		}
+	})
 	card.InterceptCommands(nil)
 	if errors.Is(outcome, errLeak) || strings.Contains(fmt.Sprint(outcome), "emu: ") {
 		trouble = outcome
@@ -162,7 +168,7 @@ func (tr trial) lendsOnRequest() bool {
 }
 
 func (tr trial) refuse(ctx context.Context) error {
-	outcome, trouble := tr.run(ctx, 0, func() emu.CommandFault { return emu.CommandFault{Status: 0x01, Syndrome: 0xfa17ed} })
+	outcome, trouble := tr.run(ctx, 0, func(bool) emu.CommandFault { return emu.CommandFault{Status: 0x01, Syndrome: 0xfa17ed} })
 	switch text := fmt.Sprint(outcome); {
 	case trouble != nil:
 		return trouble
@@ -179,7 +185,7 @@ func (tr trial) refuse(ctx context.Context) error {
 func (tr trial) stall(ctx context.Context) (err error) {
 	for timeout := 250 * time.Millisecond; timeout < 20*time.Second; timeout *= 4 {
 		start := time.Now()
-		outcome, trouble := tr.run(ctx, timeout, func() emu.CommandFault { return emu.CommandFault{Stall: true} })
+		outcome, trouble := tr.run(ctx, timeout, func(bool) emu.CommandFault { return emu.CommandFault{Stall: true} })
 		named := strings.Contains(fmt.Sprint(outcome), fmt.Sprintf("%s (op_mod %d): no status or syndrome", tr.name, tr.modifier))
 		switch {
 		case time.Since(start) > timeout+porttest.Patience/2:
@@ -195,14 +201,18 @@ func (tr trial) stall(ctx context.Context) (err error) {
 	return err
 }
 
-// abandon has the caller give up on a command, which firmware then carries out after all.
+// abandon has the caller give up on a command, and return, before firmware carries it out after all.
 func (tr trial) abandon(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	outcome, trouble := tr.run(ctx, 0, func() emu.CommandFault {
+	start := time.Now()
+	outcome, trouble := tr.run(ctx, porttest.Patience, func(closing bool) emu.CommandFault {
 		cancel()
-		return emu.CommandFault{Delay: 10 * time.Millisecond}
+		return emu.CommandFault{Stall: !closing, Delay: 10 * time.Millisecond}
 	})
+	if time.Since(start) >= porttest.Patience {
+		return fmt.Errorf("the caller waited for the command: %w", outcome)
+	}
 	if trouble == nil && outcome != nil && (!errors.Is(outcome, context.Canceled) || hca.Refused(outcome)) {
 		return outcome
 	}
@@ -221,7 +231,7 @@ func TestEachCommandGoesWrong(t *testing.T) {
 			}
 			return emu.CommandFault{}
 		})
-		porttest.Check(t, life(t.Context(), card, 0))
+		porttest.Check(t, life(t.Context(), card, 0, func() {}))
 		card.InterceptCommands(nil)
 
 		var (

@@ -207,7 +207,7 @@ func TestOpenAndCloseCycles(t *testing.T) {
 	card := newCard(t, emu.Config{})
 	cycle := func(times int) {
 		for range times {
-			porttest.Check(t, life(t.Context(), card, 0))
+			porttest.Check(t, life(t.Context(), card, 0, func() {}))
 		}
 	}
 	cycle(sized(1, 5, 20))

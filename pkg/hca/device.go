@@ -10,6 +10,7 @@
 package hca
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -100,6 +101,10 @@ func Open(ctx context.Context, function vfio.Device, config Config) (*Device, er
 // Close closes everything made on the card, takes back firmware's pages and
 // releases the function. It is safe twice, and from any goroutine.
 func (d *Device) Close() error { return d.close() }
+
+// Abort fails the card with a cause: it resets the function and waits for no firmware
+// command. Nor does Close afterwards, which must still be called.
+func (d *Device) Abort(cause error) { d.fail(cmp.Or(cause, context.Canceled)) }
 
 // Done returns a channel that is closed when the card has failed or been closed.
 func (d *Device) Done() <-chan struct{} { return d.life.Done() }

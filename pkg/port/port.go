@@ -63,7 +63,13 @@ func (c Config) Attach(ctx context.Context, function vfio.Device) (*Port, error)
 	}
 	p := &Port{device: device, config: c}
 	p.close = sync.OnceValue(p.shutDown)
-	if err := p.start(ctx); err != nil {
+	// Closing in good order would wait for whichever command the caller has given up on.
+	keep := context.AfterFunc(ctx, func() { device.Abort(context.Cause(ctx)) })
+	defer keep()
+	if err = p.start(ctx); err == nil && !keep() {
+		err = context.Cause(ctx)
+	}
+	if err != nil {
 		return nil, errors.Join(fmt.Errorf("setting up the port of %s: %w", device.Info().Name, err), p.Close())
 	}
 	return p, nil
