@@ -209,6 +209,7 @@ const (
 	InitialSegHealthSyndromeIcmPCIPoisonedErr        = 0x12       // MLX5_INITIAL_SEG_HEALTH_SYNDROME_ICM_PCI_POISONED_ERR
 	InitialSegNICInterfaceDisabled                   = 0x1        // MLX5_INITIAL_SEG_NIC_INTERFACE_DISABLED
 	InitialSegNICInterfaceSwReset                    = 0x7        // MLX5_INITIAL_SEG_NIC_INTERFACE_SW_RESET
+	InlineModeIP                                     = 0x2        // MLX5_INLINE_MODE_IP
 	InlineModeL2                                     = 0x1        // MLX5_INLINE_MODE_L2
 	InlineModeNone                                   = 0x0        // MLX5_INLINE_MODE_NONE
 	ManagePagesInOpModAllocationFail                 = 0x0        // MLX5_MANAGE_PAGES_IN_OP_MOD_ALLOCATION_FAIL

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/mlx5/mlx5/internal/pages"
+	"github.com/mlx5/mlx5/internal/prm"
 	"github.com/mlx5/mlx5/pkg/hca"
 	"github.com/mlx5/mlx5/pkg/qp"
 )
@@ -60,10 +61,14 @@ func (i *Interface) NewSender(ctx context.Context, config SenderConfig) (_ *Send
 	if err := hca.CheckLimit("the longest inline frame", config.Inline, 0, qp.MaxInlineFrame); err != nil {
 		return nil, err
 	}
+	headers, err := i.headersInline(ctx)
+	if err != nil {
+		return nil, err
+	}
 	s := &Sender{inline: config.Inline, slots: cmp.Or(config.Depth, DefaultDepth), slotSize: pages.RoundUp(i.MaxFrame(), cacheLine)}
 	s.ring, err = qp.NewEthSend(ctx, qp.EthSendConfig{
 		Domain: i.domain, Interface: i.exit, Depth: s.slots, MaxFrame: i.MaxFrame(), Checksums: config.Checksums,
-		Inline: i.inline, InlineFromVport: i.inlineFromVport, MultiPacket: i.features&^config.Without&MultiPacket != 0,
+		Inline: headers, InlineFromVport: i.inlineFromVport, MultiPacket: i.features&^config.Without&MultiPacket != 0,
 	})
 	if err != nil {
 		return nil, err
@@ -72,6 +77,22 @@ func (i *Interface) NewSender(ctx context.Context, config SenderConfig) (_ *Send
 		return nil, errors.Join(err, s.ring.Close())
 	}
 	return s, nil
+}
+
+// headersInline adds the IP header where the card must find a frame's priority in it, as
+// mlx5e_params_calc_trust_tx_min_inline_mode does in Linux's mlx5/core/en_dcbnl.c.
+func (i *Interface) headersInline(ctx context.Context) (qp.InlineMode, error) {
+	if i.inline != prm.InlineModeL2 {
+		return i.inline, nil
+	}
+	switch trust, err := i.device.Trust(ctx); {
+	case trust == hca.TrustDSCP:
+		return prm.InlineModeIP, nil
+	case err == nil, hca.Refused(err), errors.Is(err, errors.ErrUnsupported):
+		return i.inline, nil
+	default:
+		return 0, err
+	}
 }
 
 // Write sends copies of frames, which are the caller's again at once.

@@ -177,6 +177,7 @@ func (d *Device) Trust(ctx context.Context) (Trust, error) {
 }
 
 // SetTrust sets where the port takes priorities from, for every function on it. Close does not undo it.
+// On a ConnectX-4, make Ethernet senders afterwards: what they must show the card depends on it.
 func (d *Device) SetTrust(ctx context.Context, trust Trust) error {
 	const what = "setting trust"
 	if err := cmp.Or(CheckLimit("the trust", trust, TrustPCP, TrustDSCP), d.needOwnPort(what), d.need(ctx, featureTrust, what)); err != nil {
