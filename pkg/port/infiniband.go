@@ -67,7 +67,7 @@ func (p *Port) routeInfiniBand(ctx context.Context, peer qp.Address) (qp.Path, e
 	if ctx.Err() != nil {
 		return qp.Path{}, context.Cause(ctx)
 	} else if err != nil {
-		return refuse(err.Error())
+		return qp.Path{}, p.unreachable(peer, err)
 	}
 	path.To.LID, path.MTU, path.FlowLabel = uint16(record.DLID), min(ib.MTU, record.MTU.Bytes()), record.FlowLabel
 	path.Class = qp.TrafficClass{Priority: record.SL, DSCP: record.TrafficClass >> 2, ECN: qp.ECN(record.TrafficClass & 3)}

@@ -111,6 +111,13 @@ func checkKeyIsNeeded(t *testing.T, manager *mad.Client) {
 	}
 }
 
+func TestRouteKeepsTheAdministratorsAnswer(t *testing.T) {
+	p, _ := porttest.Open(t, emu.Config{Profile: "ib"}, port.Config{})
+	if _, err := p.Route(t.Context(), qp.Address{IP: netip.MustParseAddr("fe80::1")}); !errors.Is(err, mad.ErrNoRecords) {
+		t.Error(err)
+	}
+}
+
 func TestPortsWithoutASubnetManager(t *testing.T) {
 	for name, card := range map[string]emu.Config{"in process": {LAN: emu.NewLAN()}, "in a folder": {Dir: t.TempDir()}} {
 		t.Run(name, func(t *testing.T) {

@@ -1,6 +1,7 @@
 package port
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math/bits"
@@ -111,10 +112,6 @@ func (p *Port) Route(ctx context.Context, peer qp.Address) (qp.Path, error) {
 		local, _ := p.Local()
 		return qp.Path{}, &RouteError{From: local, To: peer, Problem: problem}
 	}
-	fail := func(cause error) (qp.Path, error) {
-		local, _ := p.Local()
-		return qp.Path{}, &RouteError{local, peer, cause.Error(), cause}
-	}
 	source, nextHop := p.primary, peer.IP
 	switch {
 	case !peer.IP.IsGlobalUnicast() && !peer.IP.IsLinkLocalUnicast():
@@ -135,16 +132,23 @@ func (p *Port) Route(ctx context.Context, peer qp.Address) (qp.Path, error) {
 
 	if peer.IP != source.IP { // a card can talk to itself without a cable
 		if err := p.awaitNetwork(ctx); err != nil {
-			return fail(err)
+			return qp.Path{}, p.unreachable(peer, err)
 		}
 	}
 	if !peer.MAC.Unicast() {
 		var err error
 		if peer.MAC, err = p.host.resolve(ctx, source.IP, nextHop); err != nil {
-			return fail(err)
+			return qp.Path{}, p.unreachable(peer, err)
 		}
 	}
 	return qp.Path{To: peer, SourceIndex: source.Index, MTU: p.payload, HopLimit: hopLimit, Class: p.config.class()}, nil
+}
+
+// unreachable blames the card if that has failed or been closed, since then nobody can answer.
+func (p *Port) unreachable(peer qp.Address, cause error) error {
+	local, _ := p.Local()
+	cause = cmp.Or(p.device.Err(), cause)
+	return &RouteError{local, peer, cause.Error(), cause}
 }
 
 // awaitNetwork returns once the port has a link, and the right to its address.
