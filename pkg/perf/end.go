@@ -48,6 +48,13 @@ type lane struct {
 
 func runEnd(ctx context.Context, p *port.Port, conn io.ReadWriteCloser, config Config, client bool) ([]Result, error) {
 	x, stop := openExchange(ctx, conn, client)
+	go func() { // an end that only waits for the other does not poll
+		select {
+		case <-p.Device().Done():
+			stop(p.Device().Err())
+		case <-x.ctx.Done():
+		}
+	}()
 	config, err := config.withDefaults()
 	e := &end{Config: config, exchange: x}
 	if err == nil {
@@ -61,6 +68,9 @@ func runEnd(ctx context.Context, p *port.Port, conn io.ReadWriteCloser, config C
 		err = x.explain(e.run(x.ctx))
 	}
 	stop(nil)
+	if cause := p.Device().Err(); err != nil && cause != nil && !errors.Is(err, cause) {
+		err = fmt.Errorf("%w, and %w", cause, err)
+	}
 	if e.domain != nil {
 		err = errors.Join(err, e.domain.Close())
 	}
