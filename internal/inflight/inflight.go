@@ -23,6 +23,8 @@ type Queue struct {
 	Number uint32
 	// Shut makes the queue refuse further posts. Fail calls it.
 	Shut func()
+	// Failed, if set, is told when Fail has taken a cause that is not tentative. It must not block.
+	Failed func(cause error)
 
 	mu        sync.Mutex
 	cause     error
@@ -35,7 +37,9 @@ func (q *Queue) Fail(cause error, tentative bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.cause == nil || q.tentative && !tentative {
-		q.cause, q.tentative = cause, tentative
+		if q.cause, q.tentative = cause, tentative; q.Failed != nil && !tentative {
+			q.Failed(cause)
+		}
 	}
 	q.Shut()
 }

@@ -64,7 +64,7 @@ func (q *pair) create(ctx context.Context, service uint64, config Config, start 
 	config.RecvCQ = cmp.Or(config.RecvCQ, config.CQ)
 	q.config = config
 	q.member = membership{flight: &q.queue, sends: config.CQ, receives: config.RecvCQ}
-	q.queue = inflight.Queue{Sends: &q.sends, Receives: &q.receives, Domain: config.Domain, Shut: q.shut}
+	q.queue = inflight.Queue{Sends: &q.sends, Receives: &q.receives, Domain: config.Domain, Shut: q.shut, Failed: q.failed}
 	q.flight, q.tag = &q.queue, config.Domain.Tag()
 	q.setUp(&q.queue, config.Domain.Tag(), config.RecvSpans, q.caps.TerminatorKey)
 	q.shut()
@@ -165,6 +165,23 @@ func (q *pair) handleEvent(event hca.Event) {
 	}
 }
 
+// failed has the card flush the rest after a request's failure that may have left it running. It knows
+// nothing of a message that polling could not copy out of its completion, and a datagram's
+// failure stops only the sends (the state SQE, from which Linux's infiniband/core/mad.c recovers).
+func (q *pair) failed(cause error) {
+	request, ok := cause.(*cq.Error) //nolint:errorlint // polling gives it bare
+	if !ok || q.service == prm.QPCStRC && !request.Op.IsRecv() {
+		return
+	}
+	go func() {
+		q.control.Lock()
+		defer q.control.Unlock()
+		if q.ready && !q.closing && errors.Is(q.Err(), request) { // and so not reset since
+			_ = q.simpleTransition(context.Background(), prm.CmdOp2errQP) // if refused, Reset and Close still end the rest
+		}
+	}()
+}
+
 // change runs a change of state to its end, since firmware cannot be called off. If
 // ctx ends first, the caller cannot know the state, so the queue pair fails.
 func (q *pair) change(ctx context.Context, steps func(context.Context) error) error {
@@ -237,6 +254,9 @@ func (q *pair) Err() error { return q.queue.Cause() }
 // Close stops the queue pair. When it returns, the card has finished with the memory
 // of every request, and the owner's polling flushes those that have not ended. A
 // flushed request may have been carried out. Close is safe twice, and from any goroutine.
+//
+// Use a receive's buffer for nothing else until polling has ended the receive, or its
+// region is closed: a short message lies in its completion, and polling copies it out.
 func (q *pair) Close() error {
 	if q.ownsCQ {
 		return q.config.CQ.Close()
