@@ -78,10 +78,10 @@ func (d *Device) Create(ctx context.Context, spec ObjectSpec) (*Object, error) {
 		if o.err == nil {
 			return o, nil
 		}
-		return nil, errors.Join(fmt.Errorf("creating a %s: %w", spec.Kind, o.err), o.Close())
+		return nil, errors.Join(fmt.Errorf("creating the %s: %w", spec.Kind, o.err), o.Close())
 	case <-ctx.Done():
 		go func() { _ = o.Close() }() // a failure here fails the device, which reports it
-		return nil, fmt.Errorf("creating a %s: %w", spec.Kind, context.Cause(ctx))
+		return nil, fmt.Errorf("creating the %s: %w", spec.Kind, context.Cause(ctx))
 	}
 }
 
