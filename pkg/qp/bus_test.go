@@ -61,8 +61,11 @@ func TestBusCost(t *testing.T) {
 		{"SEND 64 B inline", 1, 1, 2, func(f qp.Flags) error { return a.SendInline(0, data, f) }},
 	} {
 		var nearCost, farCost busCost
-		// The driver's poll of firmware's health reads registers now and then, so a try may have to be repeated.
-		for try := 0; try == 0 || try < 20 && nearCost.registerReads+farCost.registerReads > 0; try++ {
+		registerAccesses := func() uint64 {
+			return nearCost.registerWrites + nearCost.registerReads + farCost.registerWrites + farCost.registerReads
+		}
+		// The driver's own goroutines poll firmware's health and acknowledge events, so a try may have to be repeated.
+		for try := 0; try == 0 || try < 20 && registerAccesses() > 1; try++ {
 			settle()
 			nearBefore, farBefore := nearCard.Stats(), farCard.Stats()
 			if err := b.Recv(0, remote.All()); !errors.Is(err, qp.ErrFull) {
@@ -78,8 +81,7 @@ func TestBusCost(t *testing.T) {
 			nearCost, farCost = costSince(nearCard, nearBefore), costSince(farCard, farBefore)
 		}
 		t.Logf("%-21s requester %+v, responder %+v", c.name, nearCost, farCost)
-		if nearCost.registerWrites != 1 || farCost.registerWrites+nearCost.registerReads+farCost.registerReads != 0 ||
-			nearCost.writes != c.nearWrites || farCost.writes != c.farWrites {
+		if nearCost.registerWrites != 1 || registerAccesses() != 1 || nearCost.writes != c.nearWrites || farCost.writes != c.farWrites {
 			t.Errorf("%s costs too much", c.name)
 		}
 	}
