@@ -221,12 +221,12 @@ func (tr trial) abandon(ctx context.Context) error {
 
 func TestEachCommandGoesWrong(t *testing.T) {
 	known := map[turn]bool{}
-	for _, profile := range sized([]string{"cx6dx"}, []string{"cx6dx", "ib"}, []string{"cx6dx", "cx4lx", "vf", "ib"}) {
+	for _, profile := range porttest.Sized([]string{"cx6dx"}, []string{"cx6dx", "ib"}, []string{"cx6dx", "cx4lx", "vf", "ib"}) {
 		var turns []turn
 		card := newCard(t, emu.Config{Profile: profile})
 		onEachTurn(card, func(now turn) emu.CommandFault {
 			// The other profiles add few commands, but for hundreds that read an InfiniBand port's tables.
-			if profile == "cx6dx" || now.nth == 1 && !known[now] || *long && profile != "ib" {
+			if profile == "cx6dx" || now.nth == 1 && !known[now] || porttest.Long() && profile != "ib" {
 				known[now], turns = true, append(turns, now)
 			}
 			return emu.CommandFault{}

@@ -1,7 +1,6 @@
 package stress
 
 import (
-	"flag"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -11,20 +10,7 @@ import (
 	"github.com/mlx5/mlx5/pkg/port"
 )
 
-var long = flag.Bool("long", false, "run every test at its full size")
-
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
-// sized picks a test's size for -short, for an ordinary run, or for -long.
-func sized[T any](short, usual, full T) T {
-	switch {
-	case *long:
-		return full
-	case testing.Short():
-		return short
-	}
-	return usual
-}
 
 // newCard returns a card to lend out, which ends with the test.
 func newCard(t *testing.T, config emu.Config) *emu.Card {

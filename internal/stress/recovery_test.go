@@ -127,7 +127,7 @@ func TestHealthWarning(t *testing.T) {
 	p := attach(t, card)
 	card.SetHealth(emu.HealthFault{Syndrome: 0x10, HeartbeatStopped: true})
 	eventually(t, "the report is seen", func() bool { return p.Device().Health().Syndrome == 0x10 })
-	if *long {
+	if porttest.Long() {
 		eventually(t, "the heartbeat is missed", func() bool { return p.Device().Health().Stalled })
 	}
 	porttest.Check(t, newLink(t, p, p, qp.Config{}).write(t, 1))

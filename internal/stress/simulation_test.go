@@ -343,7 +343,7 @@ func (s *simulation) finish() {
 
 func TestSimulation(t *testing.T) {
 	var total tally
-	first, count := sized(7, 0, 0), sized(1, 8, 1000)
+	first, count := porttest.Sized(7, 0, 0), porttest.Sized(1, 8, 1000)
 	if *onlySeed >= 0 {
 		first, count = *onlySeed, 1
 	}
@@ -359,7 +359,7 @@ func TestSimulation(t *testing.T) {
 }
 
 func TestSimulationRepeats(t *testing.T) {
-	for seed := range sized[uint64](0, 1, 20) {
+	for seed := range porttest.Sized[uint64](0, 1, 20) {
 		var histories [2]uint64
 		for i := range histories {
 			t.Run(fmt.Sprint(seed), func(t *testing.T) { histories[i] = simulate(t, seed, operationsPerSeed, &tally{}) })

@@ -126,8 +126,8 @@ func (w *worker) checkEnd(ctx context.Context) error {
 }
 
 func TestCloseStorm(t *testing.T) {
-	for seed := range sized[uint64](1, 4, 100) {
-		t.Run(fmt.Sprint(seed), func(t *testing.T) { storm(t, seed, sized(8, 64, 64)) })
+	for seed := range porttest.Sized[uint64](1, 4, 100) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) { storm(t, seed, porttest.Sized(8, 64, 64)) })
 	}
 }
 
@@ -185,7 +185,7 @@ func storm(t *testing.T, seed uint64, count int) {
 }
 
 // footprint is what the process holds.
-type footprint struct{ residentKiB, descriptors, goroutines int }
+type footprint struct{ residentKiB, mappings, descriptors, goroutines int }
 
 func measureFootprint(t *testing.T) (f footprint) {
 	t.Helper()
@@ -199,7 +199,9 @@ func measureFootprint(t *testing.T) (f footprint) {
 	porttest.Check(t, err)
 	open, err := os.ReadDir("/proc/self/fd")
 	porttest.Check(t, err)
-	return footprint{f.residentKiB * os.Getpagesize() >> 10, len(open), runtime.NumGoroutine()}
+	mappings, err := os.ReadFile("/proc/self/maps")
+	porttest.Check(t, err)
+	return footprint{f.residentKiB * os.Getpagesize() >> 10, bytes.Count(mappings, []byte("\n")), len(open), runtime.NumGoroutine()}
 }
 
 // Each Close of the lent card also checks that no byte is left pinned.
@@ -210,16 +212,17 @@ func TestOpenAndCloseCycles(t *testing.T) {
 			porttest.Check(t, life(t.Context(), card, 0, func() {}))
 		}
 	}
-	cycle(sized(1, 5, 20))
+	cycle(porttest.Sized(1, 5, 20))
 	before := measureFootprint(t)
-	cycles := sized(2, 20, 1000)
+	cycles := porttest.Sized(2, 20, 1000)
 	cycle(cycles)
 	// A cycle touches over 4 MiB of rings, so losing even those would show.
-	const slackKiB = 32 << 10
+	const slackKiB, slackMappings = 32 << 10, 100
 	var after footprint
 	defer func() { t.Logf("%d cycles: from %+v to %+v", cycles, before, after) }()
 	eventually(t, "the footprint is as it was", func() bool {
 		after = measureFootprint(t)
-		return after.descriptors <= before.descriptors && after.goroutines <= before.goroutines && after.residentKiB <= before.residentKiB+slackKiB
+		return after.descriptors <= before.descriptors && after.goroutines <= before.goroutines &&
+			after.residentKiB <= before.residentKiB+slackKiB && after.mappings <= before.mappings+slackMappings
 	})
 }

@@ -19,7 +19,7 @@ import (
 
 func TestCloseWakesReader(t *testing.T) {
 	s := join(t, emu.Config{}, port.Config{})
-	for round := range scale(50, 500) {
+	for round := range pt.Sized(10, 50, 500) {
 		h, err := s.Open(t.Context(), eth.ReceiverConfig{Buffer: 1})
 		pt.Check(t, err)
 		want := plain(s.MAC(), 60+round%1400)

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"slices"
 	"testing"
 	"time"
@@ -20,16 +19,6 @@ import (
 	"github.com/mlx5/mlx5/pkg/hca"
 	"github.com/mlx5/mlx5/pkg/port"
 )
-
-// scale returns long if MLX5_LONG is set.
-func scale(short, long int) int {
-	if os.Getenv("MLX5_LONG") != "" {
-		return long
-	}
-	return short
-}
-
-var streamLength = scale(6000, 1_000_000)
 
 // stream is frames whose every byte follows from their number.
 type stream struct {
@@ -58,6 +47,7 @@ func (s *stream) frame(into []byte, number int) []byte {
 
 // TestStream sends frames through a forwarder, in batches of random sizes and with the smallest rings.
 func TestStream(t *testing.T) {
+	streamLength := pt.Sized(1500, 6000, 1_000_000)
 	for _, mode := range []struct {
 		profile     string
 		without     eth.Features

@@ -3,8 +3,6 @@ package mad
 import (
 	"errors"
 	"runtime"
-	"runtime/debug"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -77,7 +75,7 @@ func churn(t *testing.T, a *TIDAllocator, draws int, mark func(TID) *atomic.Bool
 func TestTIDsInFlightAreDistinct(t *testing.T) {
 	const goroutines = 64
 	draws := 10_000_000
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if testing.Short() {
 		draws /= 20
 	}
 	for name, layout := range map[string]TIDLayout{"Counter32": Counter32, "Owner24": Owner24} {

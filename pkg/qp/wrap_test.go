@@ -1,7 +1,6 @@
 package qp_test
 
 import (
-	"os"
 	"testing"
 
 	pt "github.com/mlx5/mlx5/internal/porttest"
@@ -16,7 +15,7 @@ import (
 // and the packet numbers run past their 24 bits too.
 func TestCounterWraps(t *testing.T) {
 	messages := 1<<16 + 1000
-	if os.Getenv("MLX5_LONG") != "" {
+	if pt.Long() {
 		messages = 1<<23 + 1<<16 // two completions and two packets each
 	}
 	p, card := pt.Open(t, emu.Config{Manual: true}, port.Config{})

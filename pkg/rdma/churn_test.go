@@ -18,7 +18,7 @@ import (
 )
 
 func TestManyConnectionsLeaveNothing(t *testing.T) {
-	atOnce, cycles := scale(70, 1000), scale(100, 10_000)
+	atOnce, cycles := porttest.Sized(10, 70, 1000), porttest.Sized(10, 100, 10_000)
 	n := newPair(t)
 	config := buffered(MinBuffer)
 	l := listenStream(t, n.server, config)

@@ -2,7 +2,6 @@ package rdma
 
 import (
 	"net/netip"
-	"os"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -84,12 +83,4 @@ func connectTo(tb testing.TB, from *port.Port, config Config, l *Listener, addre
 func connect(tb testing.TB, from *port.Port, config Config, l *Listener) (client, server *Conn) {
 	tb.Helper()
 	return connectTo(tb, from, config, l, l.Addr().String())
-}
-
-// scale picks the size of a test: the full one if MLX5_LONG is set.
-func scale(short, full int) int {
-	if os.Getenv("MLX5_LONG") != "" {
-		return full
-	}
-	return short
 }

@@ -65,7 +65,7 @@ func TestStreamIsAConn(t *testing.T) {
 }
 
 func TestHTTPWithTLS(t *testing.T) {
-	size := int64(scale(4<<20, 1<<30))
+	size := porttest.Sized[int64](1<<20, 4<<20, 1<<30)
 	n := newPair(t, port.Config{MTU: 9000}, port.Config{MTU: 9000})
 	server := &httptest.Server{Listener: listenStream(t, n.server, buffered(0)), Config: &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.Copy(w, noise(1, size)) }),

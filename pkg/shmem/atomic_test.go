@@ -13,6 +13,7 @@ import (
 
 	"github.com/anishathalye/porcupine"
 
+	"github.com/mlx5/mlx5/internal/porttest"
 	"github.com/mlx5/mlx5/pkg/emu"
 	"github.com/mlx5/mlx5/pkg/shmem"
 )
@@ -51,7 +52,7 @@ func countAll(t *testing.T, j job, times int, prepare func(*shmem.Context) error
 }
 
 func TestCounter(t *testing.T) {
-	times := sized(200, 100_000)
+	times := porttest.Sized(40, 200, 100_000)
 	for _, profile := range []string{"cx6dx", "cx4lx", "ib"} {
 		t.Run(profile, func(t *testing.T) {
 			countAll(t, job{card: emu.Config{Profile: profile}}, times, (*shmem.Context).Quiet)
@@ -61,13 +62,13 @@ func TestCounter(t *testing.T) {
 		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 		countAll(t, job{}, times, (*shmem.Context).Quiet)
 	})
-	t.Run("no masked atomics", func(t *testing.T) { countAll(t, job{}, sized(20, 2000), shmem.Unmask) })
+	t.Run("no masked atomics", func(t *testing.T) { countAll(t, job{}, porttest.Sized(5, 20, 2000), shmem.Unmask) })
 }
 
 func TestCounterWithLoss(t *testing.T) {
 	t.Parallel() // it mostly waits for timers
 	j := job{apart: true, card: emu.Config{Loss: 0.01}, config: shmem.Config{Timeout: 4 * time.Second}}
-	countAll(t, j, sized(50, 100_000), (*shmem.Context).Quiet)
+	countAll(t, j, porttest.Sized(15, 50, 100_000), (*shmem.Context).Quiet)
 }
 
 // operation is one atomic: what it should make of a word, and its blocking and non-blocking forms.
@@ -140,7 +141,7 @@ func linearizable[T shmem.Integer](t *testing.T) { //nolint:thelper // it is a t
 			must(shmem.Unmask(c))
 		}
 		var old T
-		for range sized(200, 5000) {
+		for range porttest.Sized(50, 200, 5000) {
 			in := input{operations[T]()[random.IntN(8)], T(random.Uint64()), old}
 			event := porcupine.Operation{ClientId: pe.Rank(), Input: in, Call: clock.Add(1)}
 			switch form := random.IntN(3); {

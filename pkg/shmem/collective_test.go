@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/mlx5/mlx5/internal/porttest"
 	"github.com/mlx5/mlx5/pkg/shmem"
 )
 
@@ -114,7 +115,7 @@ func TestTeams(t *testing.T) {
 
 func TestScale(t *testing.T) {
 	sizes := []int{8, 32}
-	if long {
+	if porttest.Long() {
 		sizes = append(sizes, 64, 128, 256)
 	}
 	for _, pes := range sizes {

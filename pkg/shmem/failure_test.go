@@ -125,7 +125,7 @@ func TestDeathIsNamed(t *testing.T) {
 		return mac == nil || !bytes.Equal(frame[:6], mac[:]) && !bytes.Equal(frame[6:12], mac[:])
 	})()
 	started.Add(6)
-	j := job{pes: 6, apart: true, card: emu.Config{LAN: lan}, config: shmem.Config{Timeout: time.Duration(sized(2, 8)) * time.Second}}
+	j := job{pes: 6, apart: true, card: emu.Config{LAN: lan}, config: shmem.Config{Timeout: time.Duration(porttest.Sized(2, 2, 8)) * time.Second}}
 	failures := j.start(t, func(pe *shmem.PE) error {
 		word, err := shmem.New[int64](pe)
 		if started.Done(); err != nil {

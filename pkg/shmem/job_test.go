@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"reflect"
 	"runtime"
 	"sync"
@@ -22,16 +21,6 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// long asks for the full sizes, which take minutes on the emulator.
-var long = os.Getenv("MLX5_LONG") != ""
-
-func sized(short, full int) int {
-	if long {
-		return full
-	}
-	return short
-}
-
 // job describes a test's PEs. They share a card, unless they are apart.
 type job struct {
 	pes    int
@@ -43,7 +32,7 @@ type job struct {
 // start runs program on each PE, and returns how each ended.
 func (j job) start(t *testing.T, program func(*shmem.PE) error) []error {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), time.Duration(sized(2, 30))*porttest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), time.Duration(porttest.Sized(2, 2, 30))*porttest.Patience)
 	defer cancel()
 	c := j.config
 	c.HeapSize, c.Timeout = cmp.Or(c.HeapSize, 512<<10), cmp.Or(c.Timeout, 30*time.Second)

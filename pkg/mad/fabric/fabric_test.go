@@ -174,7 +174,11 @@ func mesh(loss float64) func(*model) {
 }
 
 func TestRandomFabricsAreFoundWhole(t *testing.T) {
-	for seed := range uint64(200) {
+	seeds := uint64(200)
+	if testing.Short() {
+		seeds = 20
+	}
+	for seed := range seeds {
 		discoverModel(t, seed, mesh(0.9*float64(seed%2)), func(m *model, _ *mad.Client, f *Fabric) {
 			ends := 0
 			for _, n := range f.Nodes {
