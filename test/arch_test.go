@@ -14,12 +14,12 @@ import (
 	"github.com/mlx5/mlx5/test/rig"
 )
 
-// startsItself names the tests that run their own program again, which the kernel cannot do for another processor's.
-const startsItself = "^TestTwoProcesses$"
-
 // TestArch runs the driver on the other processors, and builds it for the other systems.
 func TestArch(t *testing.T) {
 	rig.Need(t, "qemu-user-static")
+	// The kernel cannot start another processor's program, and a peer of ours also shows that the two can talk.
+	peer := filepath.Join(t.TempDir(), "peer")
+	inRoot(t, nil, "go", "test", "-c", "-o", peer, "./pkg/qp")
 	for _, target := range []struct{ arch, emulator string }{
 		{"arm64", "qemu-aarch64-static"},
 		{"ppc64le", "qemu-ppc64le-static -p 65536"}, // with pages of 64 KiB
@@ -28,14 +28,14 @@ func TestArch(t *testing.T) {
 	} {
 		t.Run(target.arch, func(t *testing.T) {
 			t.Parallel()
-			hcactl, env := filepath.Join(t.TempDir(), "hcactl"), []string{"GOARCH=" + target.arch, "GOFLAGS=-trimpath"} // as a release, to share its build cache
-			inRoot(t, env, "go", "build", "-ldflags=-w", "-o", hcactl, "./cmd/hcactl")
+			hcactl, env := filepath.Join(t.TempDir(), "hcactl"), []string{"GOARCH=" + target.arch, "GOFLAGS=-trimpath -gcflags=all=-dwarf=false -ldflags=-w"}
+			inRoot(t, env, "go", "build", "-o", hcactl, "./cmd/hcactl")
 			t.Run("instructions", func(t *testing.T) { checkInstructions(t, target.arch, hcactl) })
 			t.Run("selftest", func(t *testing.T) {
 				rig.Contains(t, inRoot(t, nil, append(strings.Fields(target.emulator), hcactl, "selftest", "--device", "emu")...), " 0 failed")
 			})
 			t.Run("tests", func(t *testing.T) {
-				inRoot(t, env, slices.Concat([]string{"go", "test", "-short", "-vet=off", "-ldflags=-w", "-count=1", "-exec", target.emulator, "-skip", startsItself}, archPackages())...)
+				inRoot(t, append(env, "MLX5_TEST_PEER_PROGRAM="+peer), "go", "test", "-p=1", "-short", "-vet=off", "-count=1", "-exec", target.emulator, "./...")
 			})
 		})
 	}
@@ -51,15 +51,6 @@ func TestArch(t *testing.T) {
 			checkUnsupported(t, system)
 		})
 	}
-}
-
-// archPackages are those that touch the card's memory. The slower ones need MLX5_LONG, as CI has no time for them.
-func archPackages() []string {
-	quick := []string{"./pkg/uar", "./pkg/hca", "./pkg/cq"}
-	if os.Getenv("MLX5_LONG") != "" {
-		return append(quick, "./pkg/qp", "./pkg/eth", "./pkg/shmem")
-	}
-	return quick
 }
 
 // inRoot runs a command that must succeed in the driver's module, and returns its output.

@@ -2,6 +2,7 @@ package qp_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"encoding/json"
@@ -12,6 +13,8 @@ import (
 	"os"
 	"os/exec"
 	"testing"
+
+	"golang.org/x/sys/cpu"
 
 	pt "github.com/mlx5/mlx5/internal/porttest"
 	"github.com/mlx5/mlx5/pkg/cq"
@@ -24,11 +27,23 @@ import (
 // peerVariable makes the test binary the far end of TestTwoProcesses, on the network that it names.
 const peerVariable = "MLX5_TEST_PEER"
 
+// peerProgramVariable names this test binary as built for another processor, to be the far end instead.
+const peerProgramVariable = "MLX5_TEST_PEER_PROGRAM"
+
 const largestMessage = 64 << 20
 
 type greeting struct {
 	RC, UD            qp.Endpoint
 	Memory, Revocable hca.Remote
+	BigEndian         bool
+}
+
+// byteOrder is that of the words which atomics change in the greeter's memory.
+func (g greeting) byteOrder() binary.AppendByteOrder {
+	if g.BigEndian {
+		return binary.BigEndian
+	}
+	return binary.LittleEndian
 }
 
 // order has the peer wait for a receive or not, and then report on its memory.
@@ -71,7 +86,7 @@ func servePeer(ctx context.Context, dir string, in *json.Decoder, out *json.Enco
 	err = errors.Join(rc.Connect(ctx, theirs.RC), rc.Recv(0, region.All()), ud.Recv(0, region.Span(0, 8192)))
 	rc.RingRecv()
 	ud.RingRecv()
-	err = errors.Join(err, out.Encode(greeting{rc.Endpoint(), ud.Endpoint(), region.Remote(), revocable.Remote()}))
+	err = errors.Join(err, out.Encode(greeting{rc.Endpoint(), ud.Endpoint(), region.Remote(), revocable.Remote(), cpu.IsBigEndian}))
 	for err == nil {
 		var o order
 		if err := in.Decode(&o); errors.Is(err, io.EOF) {
@@ -105,7 +120,7 @@ type peerProcess struct {
 
 func startPeer(t *testing.T, dir string, ours greeting) *peerProcess {
 	t.Helper()
-	command := exec.Command(os.Args[0])
+	command := exec.Command(cmp.Or(os.Getenv(peerProgramVariable), os.Args[0]))
 	command.Env, command.Stderr = append(os.Environ(), peerVariable+"="+dir), os.Stderr
 	stdin, err := command.StdinPipe()
 	pt.Check(t, err)
@@ -174,7 +189,7 @@ func TestTwoProcesses(t *testing.T) {
 	finish(q.Post(&qp.Request{ID: 1, Op: cq.OpSendInvalidate, Flags: qp.Signalled, Inline: []byte("bye"), Invalidate: peer.Revocable.Key}))
 	peer.expect([]byte("bye"), report{Op: cq.OpRecvInvalidate, Bytes: 3})
 
-	word := func(v uint64) []byte { return binary.NativeEndian.AppendUint64(nil, v) }
+	word := func(v uint64) []byte { return peer.byteOrder().AppendUint64(nil, v) }
 	old8, old4, at := back.Span(0, 8), back.Span(0, 4), peer.Memory
 	finish(q.WriteInline(1, word(5), at, qp.Signalled))
 	before := uint64(5)
@@ -199,7 +214,7 @@ func TestTwoProcesses(t *testing.T) {
 	}
 	finish(q.MaskedFetchAdd32(1, old4, at, qp.MaskedAdd[uint32]{Add: 0x01020304}, qp.Signalled))
 	finish(q.MaskedCompareSwap32(1, old4, at, qp.MaskedSwap[uint32]{Compare: 4, CompareMask: 0xff, Swap: 9, SwapMask: 0xff}, qp.Signalled))
-	if peer.expect(binary.NativeEndian.AppendUint32(nil, 0x01020309), report{}); q.Old32(back.Bytes()) != 0x01020304 {
+	if peer.expect(peer.byteOrder().AppendUint32(nil, 0x01020309), report{}); q.Old32(back.Bytes()) != 0x01020304 {
 		t.Errorf("a 4-byte atomic returned %#x", q.Old32(back.Bytes()))
 	}
 

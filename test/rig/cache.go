@@ -9,7 +9,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"sync"
 	"testing"
@@ -36,10 +35,15 @@ func check(tb testing.TB, err error) {
 }
 
 // Root returns the top folder of the repository.
-func Root() string {
-	_, file, _, _ := runtime.Caller(0)
-	return filepath.Join(file, "../../..")
-}
+func Root() string { return root() }
+
+var root = sync.OnceValue(func() string {
+	dir, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}", "github.com/mlx5/mlx5").Output()
+	if err != nil {
+		panic(err)
+	}
+	return strings.TrimSpace(string(dir))
+})
 
 // cachePath names something in the cache after everything that went into it.
 func cachePath(tb testing.TB, name, inputs string) string {
