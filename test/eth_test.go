@@ -80,6 +80,7 @@ func TestEth(t *testing.T) {
 	t.Run("softroce", l.softRoCE)
 	t.Run("conflict", l.conflict)
 	t.Run("commands", l.commands)
+	t.Run("snooping", l.snooping)
 	t.Run("tshark", l.dissect)
 }
 
@@ -180,6 +181,22 @@ func (l *ethLAN) commands(t *testing.T) {
 	rig.Contains(t, host.Run(t, "tshark -n -r frames.pcapng; capinfos frames.pcapng"), "ARP Probe", "nanoseconds", "Number of packets:   2")
 }
 
+// snooping has Linux's bridge learn the port's groups: as the port starts, and from its answers to each version of query.
+func (l *ethLAN) snooping(t *testing.T) {
+	const learnt = "[ $(bridge mdb show | grep -c 'port eth0 grp ff02::1:ff\\(0a:bcde\\|00:2\\) ') = 2 ]"
+	const bridge = `modprobe bridge; ip link delete br0 || true; ip link add br0 type bridge mcast_snooping 1 %s
+		echo 0 >/proc/sys/net/ipv6/conf/br0/accept_dad; ip link set eth0 master br0; ip link set br0 up`
+	l.guest.Run(t, fmt.Sprintf(bridge, "mcast_querier 0"))
+	p, err := port.Open(t.Context(), l.device("cx6dx", netip.MustParsePrefix("2001:db8::a:bcde/64")))
+	pt.Check(t, err)
+	defer func() { pt.Check(t, p.Close()) }()
+	l.guest.Until(t, learnt)
+	for _, version := range []string{"1", "2"} {
+		l.guest.Run(t, fmt.Sprintf(bridge, "mcast_querier 1 mcast_startup_query_interval 50 mcast_query_interval 100 mcast_mld_version "+version))
+		l.guest.Until(t, learnt)
+	}
+}
+
 // dissect has tshark judge all that our port sent, but for RoCE.
 func (l *ethLAN) dissect(t *testing.T) {
 	table := rig.Host(t).Run(t, `tshark -n -o ip.check_checksum:TRUE -o udp.check_checksum:TRUE -Y 'eth.src==`+ethMAC+` && !(udp.port==4791)' \
@@ -194,5 +211,5 @@ func (l *ethLAN) dissect(t *testing.T) {
 			}
 		}
 	}
-	rig.Contains(t, table, "eth:arp;", "eth:ip:icmp;;1;1;", "eth:ipv6:icmpv6;;;;1", "eth:ip:udp;1;1;", "eth:ipv6:udp;1;", "eth:vlan:ip:udp;1;1;")
+	rig.Contains(t, table, "eth:arp;", "eth:ip:icmp;;1;1;", "eth:ipv6:icmpv6;;;;1", "eth:ipv6:ipv6.hopopts:icmpv6;;;;1", "eth:ip:udp;1;1;", "eth:ipv6:udp;1;", "eth:vlan:ip:udp;1;1;")
 }

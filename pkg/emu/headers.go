@@ -38,6 +38,10 @@ func isVLAN(t layers.EthernetType) bool {
 	return t == layers.EthernetTypeDot1Q || t == layers.EthernetTypeQinQ
 }
 
+func isOptions(protocol byte) bool {
+	return protocol == byte(layers.IPProtocolIPv6HopByHop) || protocol == byte(layers.IPProtocolIPv6Destination)
+}
+
 // parseHeaders takes a frame of at least an Ethernet header.
 func parseHeaders(frame []byte) headers {
 	h, rest := headers{frame: frame, etherType: layers.EthernetType(be.Uint16(frame[12:]))}, frame[ethernetHeader:]
@@ -57,6 +61,10 @@ func parseHeaders(frame []byte) headers {
 	case h.etherType == layers.EthernetTypeIPv6 && len(rest) >= ipv6Header && rest[0]>>4 == 6:
 		header, total = ipv6Header, ipv6Header+int(be.Uint16(rest[4:]))
 		h.version, h.source, h.target, h.protocol = 6, rest[8:24], rest[24:40], rest[6]
+		// A card matches the protocol that follows extension headers (DPDK, doc/guides/nics/mlx5.rst).
+		for isOptions(h.protocol) && header+2 <= len(rest) && header+8*(1+int(rest[header+1])) <= min(total, len(rest)) {
+			h.protocol, header = rest[header], header+8*(1+int(rest[header+1]))
+		}
 		h.fragment = h.protocol == byte(layers.IPProtocolIPv6Fragment)
 	default:
 		return h

@@ -100,6 +100,9 @@ func (h *host) takeAddress(device *hca.Device) {
 		}
 	}
 	close(h.claim.linked)
+	if h.addr.Is6() {
+		h.report(netip.IPv6Unspecified()) // before probing, so that a rival's probes reach us
+	}
 	for sent := 0; sent < probes && asks; sent++ {
 		if h.addr.Is4() {
 			h.ask(netip.IPv4Unspecified(), h.addr)

@@ -50,13 +50,14 @@ func (p *Port) startHost(ctx context.Context) (err error) {
 // rules selects no more than the host needs, since some cards cannot pass the same frames on to the application.
 func (h *host) rules() []eth.Rule {
 	rules := []eth.Rule{{MAC: h.mac, EtherType: layers.EthernetTypeARP}, {MAC: eth.Broadcast, EtherType: layers.EthernetTypeARP}}
-	groups := map[hca.MAC]bool{h.mac: true, groupMAC(allNodes): true, groupMAC(solicitedNode(h.linkLocal)): true}
 	if h.addr.Is4() {
 		rules = append(rules, eth.Rule{Destination: netip.PrefixFrom(h.addr, 32), Protocol: layers.IPProtocolICMPv4})
-	} else if h.addr.Is6() {
-		groups[groupMAC(solicitedNode(h.addr))] = true
 	}
-	for mac := range groups {
+	macs := []hca.MAC{h.mac, groupMAC(allNodes)}
+	for _, group := range h.groups() {
+		macs = append(macs, groupMAC(group))
+	}
+	for _, mac := range macs {
 		rules = append(rules, eth.Rule{MAC: mac, EtherType: layers.EthernetTypeIPv6, Protocol: layers.IPProtocolICMPv6})
 	}
 	return rules

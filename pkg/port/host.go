@@ -16,7 +16,7 @@ import (
 	"github.com/mlx5/mlx5/pkg/hca"
 )
 
-// host does for the port's addresses what a kernel would: ARP, neighbour discovery and ping.
+// host does for the port's addresses what a kernel would: ARP, neighbour discovery, listener reports and ping.
 type host struct {
 	config    *Config
 	mac       hca.MAC
@@ -90,7 +90,11 @@ func (h *host) serve(receiver *eth.Receiver) {
 
 func (h *host) handle(frame []byte) {
 	in := &h.in
-	if in.parser.DecodeLayers(frame, &in.decoded) != nil || in.parser.Truncated || len(in.decoded) < 2 {
+	if in.parser.DecodeLayers(frame, &in.decoded) != nil || len(in.decoded) < 2 {
+		return
+	}
+	// gopacket takes any packet with a hop-by-hop header for cut short. If one is, its checksum fails.
+	if in.parser.Truncated && (!slices.Contains(in.decoded, layers.LayerTypeIPv6) || in.ip6.HopByHop == nil) {
 		return
 	}
 	stack, vlan := in.decoded[1:], uint16(0)

@@ -3,6 +3,7 @@ package port
 import (
 	"bytes"
 	"net/netip"
+	"slices"
 	"testing"
 
 	"github.com/google/gopacket"
@@ -60,6 +61,35 @@ func TestOnlySoundQuestionsAreAnswered(t *testing.T) {
 	}
 }
 
+func query(group netip.Addr) []byte {
+	from, sent := bareHost(2)
+	from.sendICMPv6(groupMAC(allNodes), from.linkLocal, allNodes, layers.ICMPv6TypeMLDv1MulticastListenerQueryMessage,
+		&layers.MLDv1MulticastListenerQueryMessage{MLDv1Message: layers.MLDv1Message{MulticastAddress: group.AsSlice()}})
+	return (*sent)[0]
+}
+
+func TestGroupsAreReportedWhenAsked(t *testing.T) {
+	h, sent := bareHost(1)
+	h.addr = netip.MustParseAddr("2001:db8::a:bcde")
+	local, global := netip.MustParseAddr("ff02::1:ff00:1"), netip.MustParseAddr("ff02::1:ff0a:bcde")
+	for asked, want := range map[netip.Addr][]netip.Addr{netip.IPv6Unspecified(): {local, global}, global: {global}, global.Next(): nil} {
+		*sent = nil
+		question := query(asked)
+		h.handle(question)
+		h.handle(question[:len(question)-1])
+		var got []netip.Addr
+		for _, frame := range *sent {
+			packet := gopacket.NewPacket(frame, layers.LinkTypeEthernet, gopacket.Default)
+			if report, ok := packet.Layer(layers.LayerTypeMLDv1MulticastListenerReport).(*layers.MLDv1MulticastListenerReportMessage); ok {
+				got = append(got, addrOf(report.MulticastAddress))
+			}
+		}
+		if len(got) != len(*sent) || !slices.Equal(got, want) {
+			t.Errorf("asked for %v, it reports %v in %d frames", asked, got, len(*sent))
+		}
+	}
+}
+
 func TestNeighboursAreBounded(t *testing.T) {
 	h, answers := bareHost(1)
 	from, sent := bareHost(2)
@@ -78,6 +108,7 @@ func FuzzHost(f *testing.F) {
 	for _, question := range questions(h) {
 		f.Add(question)
 	}
+	f.Add(query(netip.IPv6Unspecified()))
 	f.Fuzz(func(t *testing.T, frame []byte) {
 		h, sent := bareHost(1)
 		if h.handle(frame); len(*sent) > 1 || len(*sent) == 1 && len((*sent)[0]) > len(frame)+60 {

@@ -45,6 +45,8 @@ func (h *host) handleICMPv6(from hca.MAC, last gopacket.LayerType) {
 		if h.answersFor(destination) && isUnicast(source) {
 			h.sendICMPv6(from, destination, source, layers.ICMPv6TypeEchoReply, gopacket.Payload(icmp.Payload))
 		}
+	case icmp.TypeCode.Type() == layers.ICMPv6TypeMLDv1MulticastListenerQueryMessage:
+		h.handleQuery(icmp.Payload)
 	case ip.HopLimit != onLinkHops:
 	case last == layers.LayerTypeICMPv6NeighborSolicitation:
 		h.handleSolicitation(from, source)
@@ -108,8 +110,11 @@ func (h *host) advertise(to hca.MAC, destination, target netip.Addr, flags uint8
 
 func (h *host) sendICMPv6(to hca.MAC, source, destination netip.Addr, kind uint8, message gopacket.SerializableLayer) {
 	ip := &layers.IPv6{Version: 6, NextHeader: layers.IPProtocolICMPv6, HopLimit: onLinkHops, SrcIP: source.AsSlice(), DstIP: destination.AsSlice()}
-	if kind == layers.ICMPv6TypeEchoReply {
+	switch kind {
+	case layers.ICMPv6TypeEchoReply:
 		ip.HopLimit = hopLimit
+	case layers.ICMPv6TypeMLDv1MulticastListenerQueryMessage, layers.ICMPv6TypeMLDv1MulticastListenerReportMessage:
+		ip.HopLimit, ip.HopByHop = 1, routerAlert()
 	}
 	icmp := &layers.ICMPv6{TypeCode: layers.CreateICMPv6TypeCode(kind, 0)}
 	_ = icmp.SetNetworkLayerForChecksum(ip) // it refuses only other kinds of layer
