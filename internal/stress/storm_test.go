@@ -193,15 +193,16 @@ func measureFootprint(t *testing.T) (f footprint) {
 		debug.FreeOSMemory()
 		time.Sleep(10 * time.Millisecond)
 	}
-	statm, err := os.ReadFile("/proc/self/statm")
+	status, err := os.ReadFile("/proc/self/status")
 	porttest.Check(t, err)
-	_, err = fmt.Sscan(string(statm), new(int), &f.residentKiB)
+	_, resident, _ := bytes.Cut(status, []byte("VmRSS:"))
+	_, err = fmt.Sscan(string(resident), &f.residentKiB)
 	porttest.Check(t, err)
 	open, err := os.ReadDir("/proc/self/fd")
 	porttest.Check(t, err)
 	mappings, err := os.ReadFile("/proc/self/maps")
 	porttest.Check(t, err)
-	return footprint{f.residentKiB * os.Getpagesize() >> 10, bytes.Count(mappings, []byte("\n")), len(open), runtime.NumGoroutine()}
+	return footprint{f.residentKiB, bytes.Count(mappings, []byte("\n")), len(open), runtime.NumGoroutine()}
 }
 
 // Each Close of the lent card also checks that no byte is left pinned.
