@@ -175,7 +175,7 @@ func (tr trial) refuse(ctx context.Context) error {
 	case tr.mayBeRefused():
 		return outcome
 	case tr.lendsOnRequest() && (outcome == nil || hca.Refused(outcome)):
-	case !hca.Refused(outcome) || !strings.Contains(text, fmt.Sprintf("%s (op_mod %d) failed: internal error (status 0x1, syndrome 0xfa17ed)", tr.name, tr.modifier)):
+	case !errors.As(outcome, new(*hca.CommandError)) || !strings.Contains(text, fmt.Sprintf("%s (op_mod %d) failed: internal error (status 0x1, syndrome 0xfa17ed)", tr.name, tr.modifier)):
 		return fmt.Errorf("the errors do not tell of the refusal: %s", text)
 	}
 	return nil

@@ -41,6 +41,17 @@ func TestFatalFaultEndsEveryLayer(t *testing.T) {
 			c.InterceptCommands(func(emu.Command) emu.CommandFault { return emu.CommandFault{Stall: true} })
 			_, _ = p.Device().Exec(t.Context(), hca.NewCommand(prm.CmdOpNop, 0, 16), 16) // its error becomes the device's
 		}, func(err error) bool { return errors.Is(err, hca.ErrTimeout) }},
+		"kept": {0, func(c *emu.Card, p *port.Port) {
+			c.InterceptCommands(func(command emu.Command) (fault emu.CommandFault) {
+				if command.Name == "DEALLOC_PD" {
+					fault.Status = 1
+				}
+				return fault
+			})
+			if domain, err := p.Device().NewDomain(t.Context()); err == nil {
+				_ = domain.Close() // its error becomes the device's
+			}
+		}, func(err error) bool { return errors.As(err, new(*hca.CommandError)) && !hca.Refused(err) }},
 	} {
 		for cardName, kind := range map[string]struct {
 			config  emu.Config

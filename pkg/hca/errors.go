@@ -81,8 +81,13 @@ func (e *CommandError) Unwrap() error { return e.Err }
 // Refused reports whether err is firmware's refusal of a command, after which the card works on.
 func Refused(err error) bool {
 	e, ok := errors.AsType[*CommandError](err)
-	return ok && e.Status != 0
+	return ok && e.Status != 0 && !errors.As(err, new(fatalError))
 }
+
+// fatalError marks a command's error that has failed the card, even if it is a refusal.
+type fatalError struct{ error }
+
+func (e fatalError) Unwrap() error { return e.error }
 
 func unlessRefused(err error) error {
 	if Refused(err) {

@@ -127,7 +127,7 @@ func (o *Object) destroy() error {
 	if o.exists && d.Err() == nil {
 		// If firmware keeps the object, the card may still write to its memory. Only a reset stops that.
 		if err := o.destroyInFirmware(context.Background()); err != nil {
-			err = fmt.Errorf("closing %s %#x: %w", o.spec.Kind, o.number, err)
+			err = fatalError{fmt.Errorf("closing %s %#x: %w", o.spec.Kind, o.number, err)}
 			d.fail(err)
 			errs = append(errs, err)
 		}
