@@ -154,7 +154,7 @@ func (tr trial) run(ctx context.Context, timeout time.Duration, fault func(closi
 // mayBeRefused reports whether the driver goes on without a command, as Linux does.
 func (tr trial) mayBeRefused() bool {
 	switch tr.name {
-	case "SET_DRIVER_VERSION", "MODIFY_VPORT_STATE", "SET_L2_TABLE_ENTRY":
+	case "SET_DRIVER_VERSION", "MODIFY_VPORT_STATE", "SET_L2_TABLE_ENTRY", "DELETE_L2_TABLE_ENTRY":
 		return true
 	case "MODIFY_NIC_VPORT_CONTEXT":
 		return tr.optional || tr.nth == 2 || tr.nth == 1 && tr.profile != "vf" // the MTU, and a permanent address

@@ -61,7 +61,9 @@ func init() {
 	})
 	register(prm.CmdOpQueryHCAVportPkey, prm.QueryHCAVportPkeyIn.Layout, prm.QueryHCAVportPkeyOut.Layout, (*Card).queryPKey)
 	register(prm.CmdOpSetL2TableEntry, prm.SetL2TableEntryIn.Layout, prm.SetL2TableEntryOut.Layout, func(c *Card, cmd *command) error {
-		err := c.checkL2Index(prm.SetL2TableEntryIn.TableIndex, cmd.in)
+		_, taken := c.port.l2Table[prm.SetL2TableEntryIn.TableIndex.Uint32(cmd.in)]
+		// What firmware makes of this is unknown: Linux deletes an entry before it uses the index again.
+		err := cmp.Or(c.checkL2Index(prm.SetL2TableEntryIn.TableIndex, cmd.in), need(!taken, "the L2 table has an entry there"))
 		if err == nil {
 			c.port.l2Table[prm.SetL2TableEntryIn.TableIndex.Uint32(cmd.in)] = [6]byte(prm.SetL2TableEntryIn.MACAddress.Bytes(cmd.in)[2:])
 		}

@@ -65,15 +65,38 @@ func (d *Device) SetMAC(ctx context.Context, mac MAC) error {
 		prm.NICVportContext.AllowedListSize.Set(vport, 1)
 		copy(macBytes(prm.NICVportContext.CurrentUCMACAddress.Bytes(vport)), mac[:])
 	})
-	// A PF that manages the card's switch fills its table itself (Linux, mlx5/core/lib/mpfs.c).
-	if err == nil && prm.CmdHCACap.EswitchManager.Bool(d.caps.general) && prm.CmdHCACap.LogMaxL2Table.Bool(d.caps.general) {
-		in := NewCommand(prm.CmdOpSetL2TableEntry, 0, prm.SetL2TableEntryIn.ByteSize)
-		copy(macBytes(prm.SetL2TableEntryIn.MACAddress.Bytes(in)), mac[:])
-		_, err = d.Exec(ctx, in, headerSize)
+	if err == nil {
+		err = d.enterL2Table(ctx, mac)
 	}
 	if err == nil {
 		d.link.mac = mac
 	}
+	return err
+}
+
+// enterL2Table leads an address to a PF that manages the card's switch, and so fills its table
+// itself. Like Linux (mlx5/core/lib/mpfs.c), it never writes over an entry. We use only the first.
+func (d *Device) enterL2Table(ctx context.Context, mac MAC) error {
+	if !prm.CmdHCACap.EswitchManager.Bool(d.caps.general) || !prm.CmdHCACap.LogMaxL2Table.Bool(d.caps.general) {
+		return nil
+	}
+	if err := d.leaveL2Table(ctx); err != nil {
+		return err
+	}
+	in := NewCommand(prm.CmdOpSetL2TableEntry, 0, prm.SetL2TableEntryIn.ByteSize)
+	copy(macBytes(prm.SetL2TableEntryIn.MACAddress.Bytes(in)), mac[:])
+	_, err := d.Exec(ctx, in, headerSize)
+	d.link.inL2Table.Store(!Refused(err)) // after any other error, firmware may still carry it out
+	return err
+}
+
+func (d *Device) leaveL2Table(ctx context.Context) error {
+	if !d.link.inL2Table.Load() {
+		return nil
+	}
+	_, err := d.exec(ctx, NewCommand(prm.CmdOpDeleteL2TableEntry, 0, prm.DeleteL2TableEntryIn.ByteSize), headerSize)
+	err = d.optional("taking the MAC address out of the L2 table", err)
+	d.link.inL2Table.Store(err != nil)
 	return err
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/mlx5/mlx5/internal/prm"
@@ -36,6 +37,7 @@ type link struct {
 	addresses []*Address // by index in the card's table
 	roce      bool       // we turned it on
 
+	inL2Table  atomic.Bool
 	infiniBand infiniBand
 }
 
@@ -101,6 +103,9 @@ func (d *Device) optional(step string, err error) error {
 }
 
 func (d *Device) stopLink(ctx context.Context) error {
+	if err := d.leaveL2Table(ctx); err != nil {
+		return err
+	}
 	if d.link.roce {
 		return d.optional("turning RoCE off", d.enableRoCE(ctx, false))
 	}
