@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"math/bits"
 	"slices"
 	"sync"
 
@@ -19,6 +18,10 @@ const (
 	rulesPerGroup        = 64
 	controlRulesPerGroup = 4
 )
+
+// logTableSize is the least of firmware's few sizes of table that holds our groups.
+// Linux asks for none in between (mlx5/core/fs_ft_pool.c).
+const logTableSize = 16
 
 // ErrTooManyRules is returned when the card's table has no room for another rule with so many fields.
 var ErrTooManyRules = errors.New("no room for the rule: those with one number of fields are limited to 2048, of 32 combinations of fields and prefix lengths")
@@ -49,10 +52,8 @@ type entry struct {
 
 func (i *Interface) newTable(ctx context.Context, level uint64, groupSize int) (_ *table, err error) {
 	t := &table{device: i.device, groupSize: groupSize}
-	logSize := bits.Len(uint(len(t.groups)*groupSize - 1))
-	for ; logSize > i.logMaxTable && t.groupSize > 1; logSize-- {
-		t.groupSize /= 2
-	}
+	logSize := min(logTableSize, i.logMaxTable)
+	t.groupSize = max(1, min(groupSize, 1<<logSize/len(t.groups)))
 	in := hca.NewCommand(prm.CmdOpCreateFlowTable, 0, prm.CreateFlowTableIn.ByteSize)
 	context := prm.CreateFlowTableIn.FlowTableContext.Bytes(in)
 	prm.FlowTableContext.Level.Set(context, level)
@@ -104,7 +105,7 @@ func (t *table) add(ctx context.Context, m match, tir *hca.Object, next *table) 
 	if tir != nil {
 		lead(prm.IfcFlowDestinationTypeTIR, tir)
 	}
-	if next != nil {
+	if next != nil { // a table must come last (Linux, create_flow_handle in mlx5/core/fs_core.c)
 		lead(prm.IfcFlowDestinationTypeFlowTable, next.object)
 	}
 	prm.SetFteIn.FlowIndex.Set(in, index)
