@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 
 	"github.com/mlx5/mlx5/internal/pages"
@@ -56,9 +57,10 @@ type receivers struct {
 	promiscuous bool
 	close       func() error
 
-	counters *hca.Object
-	counting sync.Mutex
-	noRoom   uint64 // its low half is the card's counter, as last read
+	counters  *hca.Object // or nil, and then
+	uncounted error       // says why
+	counting  sync.Mutex
+	noRoom    uint64 // its low half is the card's counter, as last read
 }
 
 // NewReceiver makes a receive queue.
@@ -74,7 +76,7 @@ func (i *Interface) NewReceivers(ctx context.Context, queues int, config Receive
 }
 
 // NewControlReceiver is for package port. Its rules are tried before all others, and
-// where the card can, their frames go on to other receivers too.
+// where the card can, their frames go on to other receivers too. It counts no drops.
 func (i *Interface) NewControlReceiver(ctx context.Context, config ReceiverConfig) (*Receiver, error) {
 	var onward *table
 	if i.copies {
@@ -117,13 +119,26 @@ func (i *Interface) newReceivers(ctx context.Context, count int, config Receiver
 	return append([]*Receiver(nil), g.queues...), nil
 }
 
-func (g *receivers) start(ctx context.Context, count int, config ReceiverConfig) (err error) {
+// startCounting takes one of the card's sets of counters, which are few: 127 on a ConnectX-6 Dx.
+// Like Linux (mlx5e_create_q_counters), it goes on without if there is none to be had.
+func (g *receivers) startCounting(ctx context.Context) (err error) {
+	if g.table == g.owner.control {
+		g.uncounted = &hca.UnsupportedError{Feature: "counting the drops of the port's own receiver"}
+		return nil
+	}
 	g.counters, err = g.owner.device.Create(ctx, hca.ObjectSpec{
 		Kind:    "counter set",
 		Create:  hca.NewCommand(prm.CmdOpAllocQCounter, 0, prm.AllocQCounterIn.ByteSize),
 		Destroy: prm.CmdOpDeallocQCounter,
 	})
-	if err != nil {
+	if hca.Refused(err) {
+		g.uncounted, err = fmt.Errorf("the receiver does not count drops: %w", err), nil
+	}
+	return err
+}
+
+func (g *receivers) start(ctx context.Context, count int, config ReceiverConfig) error {
+	if err := g.startCounting(ctx); err != nil {
 		return err
 	}
 	objects := make([]*hca.Object, count)
@@ -208,7 +223,11 @@ type Drops struct {
 
 // Drops asks the card, with a firmware command. It is safe from any goroutine.
 // The card counts in 32 bits, so ask at least once in every 2^32 drops.
+// If firmware had no counters left for the receiver, the error is its refusal.
 func (g *receivers) Drops(ctx context.Context) (drops Drops, err error) {
+	if g.counters == nil {
+		return Drops{}, cmp.Or(g.queues[0].ring.Err(), g.uncounted)
+	}
 	g.counting.Lock()
 	defer g.counting.Unlock()
 	in := hca.NewCommand(prm.CmdOpQueryQCounter, 0, prm.QueryQCounterIn.ByteSize)

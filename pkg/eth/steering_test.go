@@ -11,6 +11,8 @@ import (
 	"github.com/google/gopacket/layers"
 
 	pt "github.com/mlx5/mlx5/internal/porttest"
+	"github.com/mlx5/mlx5/internal/prm"
+	"github.com/mlx5/mlx5/pkg/emu"
 	"github.com/mlx5/mlx5/pkg/eth"
 	"github.com/mlx5/mlx5/pkg/hca"
 )
@@ -110,6 +112,27 @@ func TestRuleLimit(t *testing.T) {
 	}
 	pt.Check(t, r.RemoveRule(rule(1)))
 	pt.Check(t, r.AddRule(t.Context(), rule(100)))
+}
+
+func TestReceiverGoesOnWithoutCounters(t *testing.T) {
+	s := stepped(t, "vf")
+	if sets := s.port.Device().Usage().Objects["counter set"]; sets > 1 {
+		t.Errorf("an idle port holds %d sets of counters", sets)
+	}
+	s.card.InterceptCommands(func(c emu.Command) (fault emu.CommandFault) {
+		if c.Name == "ALLOC_Q_COUNTER" {
+			fault.Status = prm.CmdStatLimErr
+		}
+		return fault
+	})
+	r := s.receiver(eth.ReceiverConfig{})
+	if s.inject(plain(eth.Broadcast, 60)); len(take(t, r)) != 1 {
+		t.Error("no frame arrived")
+	}
+	if _, err := r.Drops(t.Context()); !hca.Refused(err) {
+		t.Error(err)
+	}
+	pt.Check(t, r.Close())
 }
 
 func TestBadFilters(t *testing.T) {

@@ -30,7 +30,7 @@ type EthRecvConfig struct {
 	StrideSize  int
 	Striding    bool
 	Compression cq.Compression
-	// Counters is the set that counts frames for which there was no room.
+	// Counters is the set that counts frames for which there was no room, or nil.
 	Counters *hca.Object
 }
 
@@ -65,9 +65,13 @@ func NewEthRecv(ctx context.Context, config EthRecvConfig) (*EthRecv, error) {
 	bufferSize := config.StrideSize << q.logStrides
 	ring.slots = len(memory) / bufferSize
 	q.lead = uint32(ring.slots - 1)
+	uses := []*hca.Object{config.Domain.Object(), frames.Object()}
+	if config.Counters != nil {
+		uses = append(uses, config.Counters)
+	}
 	q.object, err = device.Create(ctx, hca.ObjectSpec{
 		Kind:    "Ethernet receive queue",
-		Uses:    []*hca.Object{config.Domain.Object(), frames.Object(), config.Counters},
+		Uses:    uses,
 		Buffers: []int{hca.RecordSize, max(ring.slots*ring.slotSize, leastRing)},
 		Prepare: func(buffers []*hca.Buffer) ([]byte, error) {
 			if err := hca.CheckLimit("the number of receive buffers", ring.slots, 2, device.Capabilities().MaxQueueDepth); err != nil {
@@ -102,7 +106,9 @@ func (c EthRecvConfig) command(ring ethRing, frames *cq.Frames) []byte {
 	prm.RQC.Vsd.Set(rqc, 1) // VLAN tags stay in the frame
 	prm.RQC.FlushInErrorEn.Set(rqc, 1)
 	prm.RQC.CQN.Set(rqc, uint64(frames.Object().Number()))
-	prm.RQC.CounterSetID.Set(rqc, uint64(c.Counters.Number()))
+	if c.Counters != nil { // named at once, as by mlx5e_create_rq and DPDK: old firmware cannot add it later
+		prm.RQC.CounterSetID.Set(rqc, uint64(c.Counters.Number()))
+	}
 	prm.RQC.TsFormat.Set(rqc, timestampFormat(prm.CmdHCACap.RQTsFormat.Get(c.Domain.Device().Capabilities().General())))
 	if c.Striding {
 		prm.WQ.LogWQEStrideSize.Set(wq, log2(c.StrideSize/leastStrideSize)&7)
