@@ -166,6 +166,46 @@ func TestSteeringChecks(t *testing.T) {
 	p.wantRefusal("in use", prm.CmdOpDestroyFlowTable, build(64, prm.DestroyFlowTableIn.TableID, p.table))
 }
 
+func TestDestinations(t *testing.T) {
+	for profile, mayMix := range map[string]bool{"cx6dx": true, "cx4lx": false} {
+		p := openRaw(t, profile)
+		next := prm.CreateFlowTableOut.TableID.Get(p.do(prm.CmdOpCreateFlowTable, build(64, in(prm.CreateFlowTableIn.FlowTableContext, prm.FlowTableContext.Level), 1)))
+		tir := uint64(prm.IfcFlowDestinationTypeTIR<<24|p.newTIR(prm.TIRC.InlineRQN, p.newRQ(p.newCQ(4)).number)) << 32
+		table := (prm.IfcFlowDestinationTypeFlowTable<<24 | next) << 32
+		entry := set(p.entryIn(0)[:prm.SetFteIn.ByteSize], in(prm.SetFteIn.FlowContext, prm.FlowContext.DestinationListSize), 2)
+		leading := func(first, second uint64) []byte {
+			return be.AppendUint64(be.AppendUint64(slices.Clone(entry), first), second)
+		}
+		p.wantRefusal("follows a table", prm.CmdOpSetFlowTableEntry, leading(table, tir))
+		if mayMix {
+			p.do(prm.CmdOpSetFlowTableEntry, leading(tir, table))
+		} else {
+			p.wantRefusal("nic_rx_multi_path_tirs", prm.CmdOpSetFlowTableEntry, leading(tir, table))
+		}
+	}
+}
+
+func TestL2EntryIsNotOverwritten(t *testing.T) {
+	d := open(t, Config{})
+	d.do(prm.CmdOpSetL2TableEntry, nil)
+	d.wantRefusal("has an entry", prm.CmdOpSetL2TableEntry, nil)
+	d.do(prm.CmdOpDeleteL2TableEntry, nil)
+	d.do(prm.CmdOpSetL2TableEntry, nil)
+}
+
+func TestVFMustAskForBroadcasts(t *testing.T) {
+	p := openRaw(t, "vf")
+	q := p.newRQ(p.newCQ(4))
+	p.steer(q)
+	q.receive(p.data(p.alloc(100), 100))
+	broadcast := bytes.Repeat([]byte{0xff}, 60)
+	p.lan.Inject(broadcast)
+	q.recvCQ.wantEmpty()
+	p.modifyVport(prm.ModifyNICVportFieldSelect.Promisc, prm.NICVportContext.PromiscMc, 1)
+	p.lan.Inject(broadcast)
+	q.recvCQ.want(prm.CQERespSend)
+}
+
 func TestReceive(t *testing.T) {
 	p := openRaw(t, "")
 	counters := prm.AllocQCounterOut.CounterSetID.Get(p.do(prm.CmdOpAllocQCounter, nil))

@@ -11,7 +11,8 @@ import (
 const (
 	logStridesBase    = 9
 	logStrideSizeBase = 6
-	fewestLogStrides  = 3 // with ext_stride_num_range
+	fewestLogStrides  = 3  // with ext_stride_num_range
+	leastLogBuffer    = 14 // MLX5_MPRQ_LOG_MIN_STRIDE_WQE_SIZE in DPDK
 	cqeFiller         = 1 << 31
 	cqeStridesShift   = 16
 )
@@ -84,10 +85,11 @@ func (c *Card) readStrides(q *ethernetRQ, wq []byte) error {
 	logStrides := logStridesBase + int(int8(prm.WQ.LogWQENumOfStrides.Get(wq)<<4)>>4) // the field is signed
 	q.strides = 1 << logStrides
 	q.logStrideSize, q.shift = logStrideSizeBase+prm.WQ.LogWQEStrideSize.Get(wq), 2*prm.WQ.TwoByteShiftEn.Get(wq)
+	err := cmp.Or(c.offers(prm.CmdHCACap.StridingRQ), need(q.strides<<q.logStrideSize >= 1<<leastLogBuffer, "a buffer of strides is too small"))
 	if logStrides < logStridesBase {
-		return cmp.Or(c.offers(prm.CmdHCACap.ExtStrideNumRange), need(logStrides >= fewestLogStrides, "too few strides"))
+		return cmp.Or(c.offers(prm.CmdHCACap.ExtStrideNumRange), need(logStrides >= fewestLogStrides, "too few strides"), err)
 	}
-	return nil
+	return err
 }
 
 func (c *Card) modifyRQ(cmd *command) error {
@@ -169,10 +171,12 @@ func (c *Card) vportAccepts(mac [6]byte) bool {
 	switch trafficOf(mac[:]) {
 	case unicastTraffic:
 		return c.ownsMAC(mac) || prm.NICVportContext.PromiscUC.Bool(context) || prm.NICVportContext.PromiscAll.Bool(context)
-	case multicastTraffic:
-		return c.port.listed(prm.NvprtListTypeMc, mac) || prm.NICVportContext.PromiscMc.Bool(context) || prm.NICVportContext.PromiscAll.Bool(context)
+	case broadcastTraffic: // is one more group to the switch that a PF keeps for its VFs (Linux, esw_add_mc_addr)
+		if !c.profile.virtual {
+			return true
+		}
 	}
-	return true
+	return c.port.listed(prm.NvprtListTypeMc, mac) || prm.NICVportContext.PromiscMc.Bool(context) || prm.NICVportContext.PromiscAll.Bool(context)
 }
 
 // An arrival is a frame on its way through steering.

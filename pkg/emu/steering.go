@@ -106,6 +106,7 @@ func (c *Card) createFlowTable(cmd *command) error {
 	context := prm.CreateFlowTableIn.FlowTableContext.Bytes(cmd.in)
 	t := &flowTable{level: prm.FlowTableContext.Level.Get(context), size: 1 << prm.FlowTableContext.LogSize.Get(context)}
 	err := cmp.Or(c.offers(prm.CmdHCACap.NICFlowTable), within(prm.CreateFlowTableIn.TableType, cmd.in, nicReceive, nicReceive),
+		c.offersFlow(prm.FlowTablePropLayout.FtSupport), within(prm.FlowTableContext.Level, context, 0, c.flowCap(prm.FlowTablePropLayout.MaxFtLevel)),
 		within(prm.FlowTableContext.LogSize, context, 0, c.flowCap(prm.FlowTablePropLayout.LogMaxFtSize)), c.setMiss(t, context))
 	if err == nil {
 		err = c.flowTables.create(c, cmd, prm.CreateFlowTableOut.TableID, t)
@@ -129,7 +130,7 @@ func (c *Card) setRoot(cmd *command) error {
 	if cmd.opMod != 0 {
 		t, err = nil, c.offersFlow(prm.FlowTablePropLayout.ResetRootToDefault)
 	}
-	if err == nil {
+	if err = cmp.Or(c.offersFlow(prm.FlowTablePropLayout.ModifyRoot), err); err == nil {
 		c.root = t
 	}
 	return err
@@ -202,6 +203,7 @@ func (c *Card) setFlowEntry(cmd *command) error {
 	return nil
 }
 
+// readDestinations allows what Linux's mlx5_add_flow_rules does: a table comes last, and after a TIR only on some cards.
 func (c *Card) readDestinations(t *flowTable, e *flowEntry, context []byte) (uses []*object, err error) {
 	action, count := prm.FlowContext.Action.Get(context), prm.FlowContext.DestinationListSize.Int(context)
 	list := prm.FlowContext.Destination.Bytes(context)
@@ -209,7 +211,13 @@ func (c *Card) readDestinations(t *flowTable, e *flowEntry, context []byte) (use
 	if !forwards && action != prm.FlowContextActionAllow && action != prm.FlowContextActionDrop || forwards != (count > 0) || count > len(list)/8 {
 		return nil, refuse(badParameter, "action %#x with %d destinations in a list of %d", action, count, len(list)/8)
 	}
+	if most := 1 << c.flowCap(prm.FlowTablePropLayout.LogMaxDestination); count > most {
+		return nil, refuse(badParameter, "%d destinations, of at most %d", count, most)
+	}
 	for destination := range slices.Chunk(list[:8*count], 8) {
+		if e.tables != nil {
+			return nil, refuse(badParameter, "a destination follows a table")
+		}
 		switch number := prm.DestFormatStruct.DestinationID.Uint32(destination); prm.DestFormatStruct.DestinationType.Get(destination) {
 		case prm.IfcFlowDestinationTypeFlowTable:
 			next, err := c.nextTable(t, number)
@@ -227,7 +235,8 @@ func (c *Card) readDestinations(t *flowTable, e *flowEntry, context []byte) (use
 			return nil, refuse(badParameter, "a destination is neither a table nor a TIR")
 		}
 	}
-	return uses, nil
+	mayMix := prm.FlowTableNICCap.NICRxMultiPathTirs.Bool(c.caps[capFlow])
+	return uses, need(mayMix || e.tirs == nil || e.tables == nil, "a TIR and a table in one entry need nic_rx_multi_path_tirs")
 }
 
 func (c *Card) deleteFlowEntry(cmd *command) error {
