@@ -11,7 +11,9 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/mlx5/mlx5/internal/prm/ifc"
 	"github.com/mlx5/mlx5/pkg/emu"
@@ -21,9 +23,10 @@ import (
 )
 
 // TestCommands has Linux and our driver each bring up a card, make a region, an RC and a UD
-// queue pair, and shut down. It then sets the firmware commands side by side, field by field.
+// queue pair, Ethernet queues and rules, and shut down. It then sets the firmware commands side
+// by side, field by field.
 func TestCommands(t *testing.T) {
-	rig.Need(t, "ibverbs-utils", "ibverbs-providers")
+	rig.Need(t, "ibverbs-utils", "ibverbs-providers", "libibverbs-dev", "ethtool")
 	headers, err := ifc.Load()
 	succeed(t, err)
 	seen := map[*difference]bool{}
@@ -32,6 +35,9 @@ func TestCommands(t *testing.T) {
 			ours, linux := traceBothDrivers(t, profile)
 			our, their := decodeCommands(t, headers, ours), decodeCommands(t, headers, linux)
 			compareBringUp(t, our, their)
+			if !takesRules(profile) {
+				our, their = withoutRules(our), withoutRules(their)
+			}
 			compareCommands(t, our, their, seen)
 		})
 	}
@@ -46,12 +52,36 @@ func TestCommands(t *testing.T) {
 	}
 }
 
-// tracedCard returns a card that appends its commands to trace.
-func tracedCard(t *testing.T, profile string, lan *rig.LAN, trace *[]emu.Command) *emu.Card {
+// commandTrace is the commands that a card has run.
+type commandTrace struct {
+	mu       sync.Mutex
+	commands []emu.Command
+}
+
+func (tr *commandTrace) add(c emu.Command) {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	tr.commands = append(tr.commands, emu.Command{Name: c.Name, In: slices.Clone(c.In)})
+}
+
+func (tr *commandTrace) all() []emu.Command {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	return tr.commands
+}
+
+func (tr *commandTrace) await(t *testing.T, what string, wanted func(emu.Command) bool) {
 	t.Helper()
-	card, err := emu.New(emu.Config{Profile: profile, Dir: lan.Dir, NoUMRResize: true, Trace: func(c emu.Command) {
-		*trace = append(*trace, emu.Command{Name: c.Name, In: slices.Clone(c.In)})
-	}})
+	for start := time.Now(); !slices.ContainsFunc(tr.all(), wanted); time.Sleep(10 * time.Millisecond) {
+		if time.Since(start) > rig.DefaultLimit {
+			t.Fatalf("no command came for %s", what)
+		}
+	}
+}
+
+func tracedCard(t *testing.T, profile string, lan *rig.LAN, trace *commandTrace) *emu.Card {
+	t.Helper()
+	card, err := emu.New(emu.Config{Profile: profile, Dir: lan.Dir, NoUMRResize: true, Trace: trace.add})
 	succeed(t, err)
 	return card
 }
@@ -59,23 +89,27 @@ func tracedCard(t *testing.T, profile string, lan *rig.LAN, trace *[]emu.Command
 // traceBothDrivers runs a subtest, so that the guest and both cards have ended when it returns.
 func traceBothDrivers(t *testing.T, profile string) (ours, linux []emu.Command) {
 	t.Helper()
+	var our, their commandTrace
 	passed := t.Run("trace", func(t *testing.T) {
 		near, far := rig.NewLAN(t), rig.NewLAN(t)
-		guest := rig.Boot(t, rig.Config{Sockets: []string{rig.Serve(t, tracedCard(t, profile, far, &linux))}})
+		guest := rig.Boot(t, rig.Config{Sockets: []string{rig.Serve(t, tracedCard(t, profile, far, &their))}})
 		guest.Run(t, loadMLX5)
 		s := newSegment(t, guest, near, near.Bridge(t, far))
-		t.Run("queues", func(t *testing.T) { s.makeQueues(t, tracedCard(t, profile, near, &ours)) })
+		t.Run("queues", func(t *testing.T) { s.makeQueues(t, tracedCard(t, profile, near, &our)) })
+		t.Run("ethernet", func(t *testing.T) { makeStockEthernet(t, guest, profile, &their) })
 		guest.Run(t, "echo "+rig.CardAddress(0)+" >/sys/bus/pci/drivers/mlx5_core/unbind")
 	})
 	if !passed {
 		t.FailNow()
 	}
-	return ours, linux
+	return our.all(), their.all()
 }
 
 func (s *segment) makeQueues(t *testing.T, card *emu.Card) {
 	t.Helper()
-	p, err := port.Config{Addr: segmentIPv4.ours}.Attach(t.Context(), card)
+	config := port.Config{Addr: segmentIPv4.ours}
+	succeed(t, config.MAC.UnmarshalText([]byte(segmentMAC)))
+	p, err := config.Attach(t.Context(), card)
 	succeed(t, err)
 	defer func() { succeed(t, p.Close()) }()
 	_, err = p.NewUD(t.Context(), qp.Config{})
@@ -86,6 +120,7 @@ func (s *segment) makeQueues(t *testing.T, card *emu.Card) {
 	s.guest.Run(t, stock+" 127.0.0.1")
 	server.Wait(t)
 	connectPeers(t, p, s.guest, qp.Address{IP: segmentIPv4.theirs.Addr(), MAC: s.guestMAC})
+	makeEthernet(t, p)
 }
 
 // command is a firmware command, with the values of its fields that are not 0.
@@ -110,7 +145,7 @@ func decodeCommands(t *testing.T, headers *ifc.Headers, trace []emu.Command) (co
 			t.Errorf("mlx5_ifc.h has no layout for %s", c.Name)
 			continue
 		}
-		fields := map[string]string{}
+		fields := map[string]string{lengthField: fmt.Sprintf("%x", len(c.In))}
 		flatten(fields, "", layout, c.In, 0, nil)
 		kind := c.Name + "/" + value(fields, "op_mod")
 		switch {
@@ -120,9 +155,34 @@ func decodeCommands(t *testing.T, headers *ifc.Headers, trace []emu.Command) (co
 			kind += "/" + map[string]string{"0": "RC", "2": "UD"}[value(fields, "qpc.st")]
 		}
 		flatten(fields, "", layout, c.In, 0, headers.Structs[layouts[kind]])
-		commands = append(commands, command{kind, fields})
+		commands = append(commands, command{kind, fields}.split()...)
 	}
 	return commands
+}
+
+const (
+	lengthField = "(length)"
+	matchPart   = "/match"
+)
+
+// split makes a command of its own of what a flow group or entry matches. Linux has
+// one way to ask for each of our matches, and another for each list of destinations.
+func (c command) split() []command {
+	if !strings.HasPrefix(c.kind, "CREATE_FLOW_GROUP") && !strings.HasPrefix(c.kind, "SET_FLOW_TABLE_ENTRY") {
+		return []command{c}
+	}
+	match := command{c.kind + matchPart, maps.Clone(c.fields)}
+	maps.DeleteFunc(match.fields, func(name, _ string) bool { return !strings.Contains(name, "match_") })
+	maps.DeleteFunc(c.fields, func(name, _ string) bool { return strings.Contains(name, "match_") })
+	return []command{c, match}
+}
+
+// withoutRules leaves out what Linux can be made to say only through users' rules: matches, and the lowest levels of table.
+func withoutRules(commands []command) []command {
+	for _, c := range commands {
+		delete(c.fields, "flow_table_context.level")
+	}
+	return slices.DeleteFunc(commands, func(c command) bool { return strings.HasSuffix(c.kind, matchPart) })
 }
 
 func value(fields map[string]string, name string) string {
@@ -132,7 +192,8 @@ func value(fields map[string]string, name string) string {
 	return fields[name]
 }
 
-// flatten also takes in reserved bits. Of a list with no fixed length, it takes the first entry.
+// flatten also takes in reserved bits. It takes all of a flow's destinations. Of any other list
+// with no fixed length it takes the first entry, and forgets the command's length.
 func flatten(fields map[string]string, prefix string, s *ifc.Struct, data []byte, base int, payload *ifc.Struct) {
 	for _, m := range s.Members {
 		name, at := prefix+m.Name, base+m.Offset
@@ -144,11 +205,18 @@ func flatten(fields map[string]string, prefix string, s *ifc.Struct, data []byte
 				continue
 			}
 			m.Bits = 8*len(data) - at
+		case m.Name == "destination":
+			entry := m.Type.Members[0].Type.Members[0].Type // dest_format_struct, which the header gives only inside a longer form
+			for i := 0; at+i*entry.Bits < 8*len(data); i++ {
+				flatten(fields, fmt.Sprintf("%s.%d.", name, i), entry, data, at+i*entry.Bits, nil)
+			}
+			continue
 		case m.Type != nil && !m.Type.Union && m.Stride == 0:
 			flatten(fields, name+".", m.Type, data, at, nil)
 			continue
 		case m.Bits == 0:
 			m.Bits = m.Stride
+			delete(fields, lengthField)
 		}
 		digits := make([]byte, (m.Bits+7)/8)
 		for i := range m.Bits {
@@ -175,15 +243,19 @@ func bringUpOrder(commands []command) (kinds []string) {
 	return slices.Compact(kinds)
 }
 
-// explained reports whether a difference is one of those listed.
-func explained(what string, seen map[*difference]bool) bool {
-	for i, d := range differences {
-		if regexp.MustCompile("^(" + d.fields + ")$").MatchString(what) {
-			seen[&differences[i]] = true
-			return true
-		}
+var differencePatterns = sync.OnceValue(func() (patterns []*regexp.Regexp) {
+	for _, d := range differences {
+		patterns = append(patterns, regexp.MustCompile("^("+d.fields+")$"))
 	}
-	return false
+	return patterns
+})
+
+// explanation returns the listed difference that covers one that was found, or nil.
+func explanation(what string) *difference {
+	if i := slices.IndexFunc(differencePatterns(), func(p *regexp.Regexp) bool { return p.MatchString(what) }); i >= 0 {
+		return &differences[i]
+	}
+	return nil
 }
 
 func compareBringUp(t *testing.T, ours, linux []command) {
@@ -203,12 +275,21 @@ func (c command) differing(other command) []string {
 	})
 }
 
+// distance counts the fields that differ. One with no explanation outweighs all that have one.
+func (c command) distance(other command) (n int) {
+	for _, field := range c.differing(other) {
+		if n++; explanation(c.kind+" "+field) == nil {
+			n += 1000
+		}
+	}
+	return n
+}
+
 // compareCommands sets each of our commands beside the most similar one of its kind from
 // Linux, which makes many queues and keys for itself besides the application's.
 func compareCommands(t *testing.T, ours, linux []command, seen map[*difference]bool) {
 	t.Helper()
 	kinds, problems := map[string]bool{}, map[string]string{}
-	ours = slices.DeleteFunc(ours, func(c command) bool { return ethernet.MatchString(c.kind) })
 	for _, our := range ours {
 		theirs := slices.DeleteFunc(slices.Clone(linux), func(c command) bool { return c.kind != our.kind })
 		if len(theirs) == 0 {
@@ -217,17 +298,24 @@ func compareCommands(t *testing.T, ours, linux []command, seen map[*difference]b
 		}
 		kinds[our.kind] = true
 		slices.Reverse(theirs) // of equals, the application's comes last
-		their := slices.MinFunc(theirs, func(a, b command) int { return len(our.differing(a)) - len(our.differing(b)) })
+		their := slices.MinFunc(theirs, func(a, b command) int { return our.distance(a) - our.distance(b) })
 		for _, field := range our.differing(their) {
 			problems[our.kind+" "+field] = fmt.Sprintf("ours %.80s, Linux's %.80s", value(our.fields, field), value(their.fields, field))
 		}
 	}
 	for _, what := range slices.Sorted(maps.Keys(problems)) {
-		if !explained(what, seen) {
+		if d := explanation(what); d != nil {
+			seen[d] = true
+			t.Logf("listed: %s: %s", what, problems[what])
+		} else {
 			t.Errorf("%s: %s", what, problems[what])
 		}
 	}
-	for _, kind := range []string{"INIT_HCA/0", "CREATE_MKEY/0", "RTR2RTS_QP/0/RC", "RTR2RTS_QP/0/UD", "DISABLE_HCA/0"} {
+	for _, kind := range []string{
+		"INIT_HCA/0", "CREATE_MKEY/0", "RTR2RTS_QP/0/RC", "RTR2RTS_QP/0/UD", "DISABLE_HCA/0",
+		"MODIFY_SQ/0", "MODIFY_RQ/0", "CREATE_RQT/0", "CREATE_TIR/0", "SET_FLOW_TABLE_ROOT/0", "SET_FLOW_TABLE_ENTRY/0",
+		"DESTROY_FLOW_TABLE/0", "DELETE_L2_TABLE_ENTRY/0",
+	} {
 		if !kinds[kind] {
 			t.Errorf("%s was not compared", kind)
 		}

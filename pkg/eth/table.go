@@ -50,6 +50,8 @@ type entry struct {
 	place, slot int // of the group in the table, and of the entry in the group
 }
 
+// newTable makes one that drops what it does not match. Linux names a table for misses in all
+// but its last. Old firmware does not offer that, so we lead on with an entry that matches all.
 func (i *Interface) newTable(ctx context.Context, level uint64, groupSize int) (_ *table, err error) {
 	t := &table{device: i.device, groupSize: groupSize}
 	logSize := min(logTableSize, i.logMaxTable)
