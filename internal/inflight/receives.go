@@ -100,22 +100,28 @@ func (r *Receives) posted() (slots []uint32) {
 	return slots
 }
 
-// Deliver copies a message that came inside an entry of a completion queue to the buffers in a slot.
+// Deliver copies a message that came inside its completion to the buffers in a slot.
 // It returns how many bytes did not fit, and whether a buffer's region has gone.
-func (r *Receives) Deliver(cq, index uint32, message []byte, domain *hca.Domain) (left int, gone bool) {
+func (r *Receives) Deliver(index uint32, message []byte, domain *hca.Domain) (left int, gone bool) {
 	for _, segment := range r.Segments(index) {
 		lengthAndKey, address := be.Swap64(segment[0]), be.Swap64(segment[1])
 		length, key := int(lengthAndKey>>32), hca.LocalKey(lengthAndKey)
 		if len(message) == 0 || length == 0 {
 			break
 		}
-		part := message[:min(length, len(message))]
-		if r.recent == nil || !r.recent.Fill(cq, key, address, length, part) {
-			if r.recent = domain.Region(key); r.recent == nil || !r.recent.Fill(cq, key, address, length, part) {
-				return len(message), true
+		var buffer []byte
+		if r.recent != nil {
+			buffer = r.recent.Locate(key, address, length)
+		}
+		if buffer == nil {
+			if r.recent = domain.Region(key); r.recent != nil {
+				buffer = r.recent.Locate(key, address, length)
 			}
 		}
-		message = message[len(part):]
+		if buffer == nil {
+			return len(message), true
+		}
+		message = message[copy(buffer, message):]
 	}
 	return len(message), false
 }

@@ -20,7 +20,7 @@ func (e *end) post(index int, flags qp.Flags) error {
 	l := &e.lanes[index]
 	l.posted++
 	id, at, remote := uint64(index)<<countBits|l.posted, l.base+l.offset, l.theirs.buffer.Add(l.offset)
-	if l.offset += e.stride; l.offset+e.stride > e.page || e.Latency {
+	if l.offset += e.stride; l.offset > e.page-e.stride || e.Latency {
 		l.offset = 0
 	}
 	switch inline := e.size <= e.Inline; {
