@@ -1,6 +1,8 @@
 package inflight
 
 import (
+	"sync/atomic"
+
 	"github.com/mlx5/mlx5/internal/be"
 	"github.com/mlx5/mlx5/pkg/hca"
 )
@@ -17,6 +19,9 @@ type Receives struct {
 	Shared       bool
 	order        []uint16 // of a shared queue: the slot for the request with each count, modulo their number
 	Tail         uint32   // the last in order
+
+	// Released is set by Close, after which the buffers are the application's again.
+	Released atomic.Bool
 
 	abandoned []uint32    // slots of a stopped shared queue that are yet to be reported
 	recent    *hca.Region // the last that Deliver copied to

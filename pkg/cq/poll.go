@@ -87,9 +87,20 @@ func (c *Queue) nextRare() (done Completion, ok bool, err error) {
 	}
 	mmio.Acquire()
 	done, err = c.decode(e)
-	c.advance()
+	index := be.Swap32(e.userIndex) & c.mask
+	if c.advance(); err != nil {
+		c.flushIfReleased(c.queues.get(index))
+	}
 	runtime.KeepAlive(c)
 	return done, err == nil, err
+}
+
+// flushIfReleased follows a failure on a work queue. If that was a short message which could not
+// be delivered after Close, it has the rest flushed, so that no later message hides the gap.
+func (c *Queue) flushIfReleased(w *inflight.Queue) {
+	if w != nil && w.Receives != nil && !w.Receives.Shared && w.Receives.Released.Load() {
+		c.Forget(w)
+	}
 }
 
 func (c *Queue) ready() bool {
@@ -138,7 +149,11 @@ func (c *Queue) deliver(e *entry, queue *inflight.Queue, slot uint32) Syndrome {
 	if length > uint32(len(room)) {
 		return BadResponse
 	}
-	switch left, gone := queue.Receives.Deliver(c.number, slot, room[:length], queue.Domain); {
+	defer c.device.BeginFill(c.number).End()
+	if queue.Receives.Released.Load() {
+		return Flushed
+	}
+	switch left, gone := queue.Receives.Deliver(slot, room[:length], queue.Domain); {
 	case gone:
 		return LocalProtection
 	case left > 0:

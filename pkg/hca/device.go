@@ -59,7 +59,7 @@ type Device struct {
 	health   healthMonitor
 	objects  objectTree
 	regions  sync.Map // LocalKey to *Region
-	fills    fills
+	fills    [64]Fill
 
 	counterSet *Object
 	counters   counterRegister

@@ -16,7 +16,10 @@ func TestCloseOutwaitsFill(t *testing.T) {
 	for queue := range uint32(10) {
 		r, err := domain.Register(t.Context(), memory, hca.Local)
 		pt.Check(t, err)
-		fill := func() bool { return r.Fill(queue*13, r.Key(), uint64(r.Remote().Address), size, ones) }
+		fill := func() bool {
+			defer d.BeginFill(queue * 13).End()
+			return copy(r.Locate(r.Key(), uint64(r.Remote().Address), size), ones) > 0
+		}
 		begun, ended := make(chan bool), make(chan struct{})
 		go func() {
 			defer close(ended)

@@ -114,7 +114,7 @@ func (p *Domain) newRegion(ctx context.Context, size int, access Access, acquire
 		Release: func() error {
 			r.tag.Store(uint64(closedTag))
 			d.regions.CompareAndDelete(r.key, r)
-			d.fills.await()
+			d.AwaitFills()
 			if memory.bytes == nil {
 				return nil
 			}
@@ -190,3 +190,21 @@ func (r *Region) Close() error { return r.object.Close() }
 
 // Closed reports whether the region has been.
 func (r *Region) Closed() bool { return Tag(r.tag.Load()) == closedTag }
+
+// Region returns the domain's open region that has a key, or nil.
+func (p *Domain) Region(key LocalKey) *Region {
+	if found, ok := p.device.regions.Load(key); ok && found.(*Region).domain == p {
+		return found.(*Region)
+	}
+	return nil
+}
+
+// Locate returns the memory that a data segment names, or nil unless it is all inside this region, and that is open.
+// Write to it only during [Device.BeginFill].
+func (r *Region) Locate(key LocalKey, address uint64, length int) []byte {
+	offset := address - r.address
+	if key != r.key || r.Closed() || offset > uint64(len(r.bytes)) || uint(length) > uint(len(r.bytes)-int(offset)) {
+		return nil
+	}
+	return r.bytes[offset:][:length]
+}

@@ -1,6 +1,7 @@
 package qp_test
 
 import (
+	"bytes"
 	"errors"
 	"sync"
 	"testing"
@@ -67,5 +68,52 @@ func TestFailedDatagramStopsReceives(t *testing.T) {
 	case <-stopped:
 	case <-time.After(pt.Patience):
 		t.Error("the queue pair was not taken to the error state")
+	}
+}
+
+// A short message lies in its completion. Once Close has given its buffer back, polling must leave that alone.
+func TestCloseGivesBuffersBack(t *testing.T) {
+	for _, shared := range []bool{false, true} {
+		p, _ := pt.Open(t, emu.Config{}, port.Config{})
+		c, err := p.NewCQ(t.Context(), cq.Config{})
+		pt.Check(t, err)
+		config := qp.Config{CQ: c}
+		if shared {
+			config.SRQ, err = p.NewSRQ(t.Context(), qp.SRQConfig{CQ: c})
+			pt.Check(t, err)
+		}
+		a, b := pt.RC(t, p, qp.Config{}), pt.RC(t, p, config)
+		pt.Connect(t, a, b)
+		var receiver interface {
+			Recv(uint64, hca.Span) error
+			RingRecv()
+			Close() error
+		} = b
+		want := []error{nil, cq.Flushed, cq.Flushed, cq.Flushed}
+		if shared { // which keeps no order
+			receiver, want[2] = config.SRQ, nil
+		}
+		buffers := pt.Alloc(t, p, 400, hca.Local)
+		for id := range 4 {
+			pt.Check(t, receiver.Recv(uint64(id), buffers.Span(100*id, 100)))
+		}
+		receiver.RingRecv()
+		long := make([]byte, 100)
+		pt.Check(t, errors.Join(a.SendInline(0, long, 0), a.SendInline(0, []byte("short"), 0), a.SendInline(1, long, qp.Signalled)))
+		a.Ring()
+		pt.Await(t, a.CQ(), 1)
+		pt.Check(t, receiver.Close())
+		for id := range want {
+			done, err := pt.Next(t, c)
+			if failure, ok := errors.AsType[*cq.Error](err); ok {
+				done.ID = failure.ID
+			}
+			if done.ID != uint64(id) || !errors.Is(err, want[id]) || err != nil && !errors.Is(err, hca.ErrClosed) {
+				t.Errorf("shared %v: in place of receive %d, %d ended with %v", shared, id, done.ID, err)
+			}
+		}
+		if got := buffers.Bytes()[100:200]; !bytes.Equal(got, long) {
+			t.Errorf("shared %v: after Close, polling wrote %q", shared, got[:5])
+		}
 	}
 }

@@ -60,6 +60,15 @@ func (m *membership) stopped(cause error) {
 	}
 }
 
+// release is the last step of Close. From then on, polling copies no short message to a buffer of the queue's.
+func (m *membership) release() error {
+	if !m.flight.Borrowed {
+		m.flight.Receives.Released.Store(true)
+		m.flight.Domain.Device().AwaitFills()
+	}
+	return nil
+}
+
 func (m *membership) queues() []*cq.Queue {
 	if m.sends == m.receives {
 		return []*cq.Queue{m.sends}

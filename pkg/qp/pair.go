@@ -90,6 +90,7 @@ func (q *pair) create(ctx context.Context, service uint64, config Config, start 
 			q.sends.Doorbell.Mute()
 			q.member.stopped(cause)
 		},
+		Release: q.member.release,
 	}
 	ringSize, slotSize := recvGeometry(config.RecvDepth, config.RecvSpans)
 	if config.SRQ != nil {
@@ -255,8 +256,7 @@ func (q *pair) Err() error { return q.queue.Cause() }
 // of every request, and the owner's polling flushes those that have not ended. A
 // flushed request may have been carried out. Close is safe twice, and from any goroutine.
 //
-// Use a receive's buffer for nothing else until polling has ended the receive, or its
-// region is closed: a short message lies in its completion, and polling copies it out.
+// Poll for the messages that you want before closing: one that has arrived may be flushed too.
 func (q *pair) Close() error {
 	if q.ownsCQ {
 		return q.config.CQ.Close()

@@ -66,6 +66,7 @@ func NewSRQ(ctx context.Context, config SRQConfig) (*SRQ, error) {
 		},
 		Destroy: prm.CmdOpDestroyRMP,
 		Stopped: member.stopped,
+		Release: member.release,
 	})
 	if err != nil {
 		return nil, err
