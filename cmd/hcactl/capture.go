@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/mlx5/mlx5/pkg/eth"
+	"github.com/mlx5/mlx5/pkg/hca"
 	"github.com/mlx5/mlx5/pkg/port"
 )
 
@@ -28,9 +29,9 @@ type capture struct {
 	snapshot, buffer uint16
 	ownOnly          bool
 
-	Frames uint64    `json:"frames"`
-	Bytes  uint64    `json:"bytes"`
-	Drops  eth.Drops `json:"drops"`
+	Frames uint64     `json:"frames"`
+	Bytes  uint64     `json:"bytes"`
+	Drops  *eth.Drops `json:"drops"` // nil if the card had no counters to spare
 
 	Emulated bool `json:"emulated"`
 }
@@ -113,14 +114,19 @@ func (o *capture) run(ctx context.Context, p *port.Port, rules []eth.Rule) (err 
 	if err := errors.Join(o.copyFrames(ctx, r, w), w.Flush()); err != nil {
 		return err
 	}
-	if o.Drops, err = r.Drops(context.WithoutCancel(ctx)); err != nil {
+	now, dropped := time.Now(), "drops were not counted"
+	statistics := pcapgo.NgInterfaceStatistics{LastUpdate: now, StartTime: start, EndTime: now, PacketsReceived: pcapgo.NgNoValue64, PacketsDropped: pcapgo.NgNoValue64}
+	drops, err := r.Drops(context.WithoutCancel(ctx))
+	if err == nil {
+		count := drops.NoRoom + drops.Damaged
+		o.Drops, dropped = &drops, fmt.Sprint(count, " dropped")
+		statistics.PacketsReceived, statistics.PacketsDropped = o.Frames+count, count
+	} else if !hca.Refused(err) {
 		return err
 	}
-	dropped, now := o.Drops.NoRoom+o.Drops.Damaged, time.Now()
-	statistics := pcapgo.NgInterfaceStatistics{LastUpdate: now, StartTime: start, EndTime: now, PacketsReceived: o.Frames + dropped, PacketsDropped: dropped}
 	return errors.Join(w.WriteInterfaceStats(0, statistics), w.Flush(), reporter.report(o, func(w io.Writer) {
-		fmt.Fprintf(w, "%d frames captured, %d bytes; %d dropped\n", o.Frames, o.Bytes, dropped)
-		if o.Drops.NoRoom > 0 {
+		fmt.Fprintf(w, "%d frames captured, %d bytes; %s\n", o.Frames, o.Bytes, dropped)
+		if drops.NoRoom > 0 {
 			fmt.Fprintln(w, "To drop fewer, raise --buffer, lower --snapshot-length or narrow the filter.")
 		}
 		if o.Emulated {

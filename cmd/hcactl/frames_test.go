@@ -16,6 +16,8 @@ import (
 	"github.com/google/gopacket/pcapgo"
 
 	pt "github.com/mlx5/mlx5/internal/porttest"
+	"github.com/mlx5/mlx5/pkg/emu"
+	"github.com/mlx5/mlx5/pkg/port"
 )
 
 // firstWrite closes its channel when it is first written to.
@@ -67,6 +69,21 @@ func TestCaptureAndGenerate(t *testing.T) {
 	again, err := parseCapture(captureWhile(t, "-c 60 udp", "--read - --count 60", bytes.NewReader(file)))
 	if err != nil || !slices.EqualFunc(again, append(frames, frames...), bytes.Equal) {
 		t.Errorf("replaying gave %d frames, %v", len(again), err)
+	}
+}
+
+func TestCaptureWithoutCounters(t *testing.T) {
+	p, card := pt.Open(t, emu.Config{}, port.Config{})
+	card.InterceptCommands(func(c emu.Command) emu.CommandFault {
+		if c.Name == "ALLOC_Q_COUNTER" {
+			return emu.CommandFault{Status: 8}
+		}
+		return emu.CommandFault{}
+	})
+	var file, report bytes.Buffer
+	o := capture{app: &app{stdout: &file, stderr: &report}, path: "-", duration: time.Millisecond, buffer: 1}
+	if err := o.run(t.Context(), p, nil); err != nil || !strings.Contains(report.String(), "0 bytes; drops were not counted") {
+		t.Errorf("%v: %s", err, &report)
 	}
 }
 
