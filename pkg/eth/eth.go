@@ -107,6 +107,10 @@ func (o *offers) readOffers(ctx context.Context, device *hca.Device) error {
 	if err != nil {
 		return err
 	}
+	receive := prm.FlowTableNICCap.FlowTablePropertiesNICReceive.Bytes(tables)
+	if !prm.FlowTablePropLayout.FtSupport.Bool(receive) || !prm.FlowTablePropLayout.ModifyRoot.Bool(receive) {
+		return &hca.UnsupportedError{Feature: "steering frames on this function"}
+	}
 	if err := o.readInlineMode(ctx, device, offloads); err != nil {
 		return err
 	}
@@ -123,7 +127,7 @@ func (o *offers) readOffers(ctx context.Context, device *hca.Device) error {
 	o.strideIndexes = prm.CmdHCACap.MiniCQERespStrideIndex.Bool(general)
 	o.copies = prm.FlowTableNICCap.NICRxMultiPathTirs.Bool(tables)
 	o.maxSpread = 1 << min(prm.CmdHCACap.LogMaxRQTSize.Int(general), prm.PerProtocolNetworkingOffloadCaps.RSSIndTblCap.Int(offloads), bits.Len(MaxQueues))
-	o.logMaxTable = prm.FlowTablePropLayout.LogMaxFtSize.Int(prm.FlowTableNICCap.FlowTablePropertiesNICReceive.Bytes(tables))
+	o.logMaxTable = prm.FlowTablePropLayout.LogMaxFtSize.Int(receive)
 	return nil
 }
 
