@@ -14,6 +14,9 @@ import (
 	"github.com/mlx5/mlx5/test/rig"
 )
 
+// yielding has compilers give way to tests, which have deadlines.
+const yielding = "-toolexec=nice"
+
 // TestArch runs the driver on the other processors, and builds it for the other systems.
 func TestArch(t *testing.T) {
 	rig.Need(t, "qemu-user-static")
@@ -28,7 +31,7 @@ func TestArch(t *testing.T) {
 	} {
 		t.Run(target.arch, func(t *testing.T) {
 			t.Parallel()
-			hcactl, env := filepath.Join(t.TempDir(), "hcactl"), []string{"GOARCH=" + target.arch, "GOFLAGS=-trimpath -gcflags=all=-dwarf=false -ldflags=-w"}
+			hcactl, env := filepath.Join(t.TempDir(), "hcactl"), []string{"GOARCH=" + target.arch, "GOFLAGS=-trimpath -gcflags=all=-dwarf=false -ldflags=-w " + yielding}
 			inRoot(t, env, "go", "build", "-o", hcactl, "./cmd/hcactl")
 			t.Run("instructions", func(t *testing.T) { checkInstructions(t, target.arch, hcactl) })
 			t.Run("selftest", func(t *testing.T) {
@@ -47,7 +50,7 @@ func TestArch(t *testing.T) {
 		t.Run(system, func(t *testing.T) {
 			t.Parallel()
 			// Nothing is run, so optimising would only take time.
-			inRoot(t, []string{"GOOS=" + system}, "go", "build", "-gcflags=all=-N -l -dwarf=false", "./pkg/...")
+			inRoot(t, []string{"GOOS=" + system}, "go", "build", yielding, "-gcflags=all=-N -l -dwarf=false", "./pkg/...")
 			checkUnsupported(t, system)
 		})
 	}

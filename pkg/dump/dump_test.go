@@ -158,6 +158,9 @@ func TestRealPackets(t *testing.T) {
 	}
 	carddata.Load(t, "rocev2-frames.json", &file)
 	carddata.Load(t, "ib-packets.json", &file)
+	if testing.Short() {
+		file.Frames, file.Packets = file.Frames[:min(4, len(file.Frames))], file.Packets[:min(4, len(file.Packets))]
+	}
 	for _, real := range file.Frames {
 		if p := checkPacket(t, real.Frame, Ethernet); p.Opcode != real.Opcode || p.DestQP != real.DestQP || p.PSN != real.PSN || p.ICRC != real.ICRC {
 			t.Errorf("got %+v, want %+v", p, real)
