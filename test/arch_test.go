@@ -30,27 +30,24 @@ func TestArch(t *testing.T) {
 		{"386", "env"}, // Go's 386 programs crash under Debian 12's emulator
 	} {
 		t.Run(target.arch, func(t *testing.T) {
-			t.Parallel()
-			hcactl, env := filepath.Join(t.TempDir(), "hcactl"), []string{"GOARCH=" + target.arch, "GOFLAGS=-trimpath -gcflags=all=-dwarf=false -ldflags=-w " + yielding}
+			hcactl, env := filepath.Join(t.TempDir(), "hcactl"), []string{"GOARCH=" + target.arch, "GOGC=400", "GOFLAGS=-trimpath -gcflags=all=-dwarf=false -ldflags=-w " + yielding}
 			inRoot(t, env, "go", "build", "-o", hcactl, "./cmd/hcactl")
 			t.Run("instructions", func(t *testing.T) { checkInstructions(t, target.arch, hcactl) })
 			t.Run("selftest", func(t *testing.T) {
 				rig.Contains(t, inRoot(t, nil, append(strings.Fields(target.emulator), hcactl, "selftest", "--device", "emu")...), " 0 failed")
 			})
 			t.Run("tests", func(t *testing.T) {
-				inRoot(t, append(env, "MLX5_TEST_PEER_PROGRAM="+peer), "go", "test", "-p=1", "-short", "-vet=off", "-count=1", "-exec", target.emulator, "./...")
+				inRoot(t, append(env, "MLX5_TEST_PEER_PROGRAM="+peer), "go", "test", "-p=3", "-short", "-vet=off", "-count=1", "-exec", target.emulator, "./...")
 			})
 		})
 	}
 	t.Run("amd64", func(t *testing.T) {
-		t.Parallel()
 		checkInstructions(t, "amd64", rig.Build(t, "cmd/hcactl"))
 	})
 	for _, system := range []string{"darwin", "windows"} {
 		t.Run(system, func(t *testing.T) {
-			t.Parallel()
 			// Nothing is run, so optimising would only take time.
-			inRoot(t, []string{"GOOS=" + system}, "go", "build", yielding, "-gcflags=all=-N -l -dwarf=false", "./pkg/...")
+			inRoot(t, []string{"GOOS=" + system, "GOGC=400"}, "go", "build", yielding, "-gcflags=all=-N -l -dwarf=false", "./pkg/...")
 			checkUnsupported(t, system)
 		})
 	}
