@@ -45,8 +45,9 @@ func (d *Device) newEventQueue(ctx context.Context, vector uint64, interrupt *os
 		Buffers: []int{eventQueueSize * prm.EQE.ByteSize},
 		Prepare: func(buffers []*Buffer) ([]byte, error) {
 			q.ring = buffers[0]
-			for i := range uint32(eventQueueSize) {
-				prm.EQE.Owner.Set(q.entry(i), 1) // the card writes 0 on its first pass
+			prm.EQE.Owner.Set(q.entry(0), 1) // the card writes 0 on its first pass
+			for entries, done := q.ring.Bytes(), prm.EQE.ByteSize; done < len(entries); done *= 2 {
+				copy(entries[done:], entries[:done])
 			}
 			in, logPageSize := AppendPages(NewCommand(prm.CmdOpCreateEQ, 0, prm.CreateEQIn.ByteSize), q.ring)
 			prm.CreateEQIn.EventBitmask.At(0).Set(in, mask)
