@@ -3,7 +3,6 @@
 package test
 
 import (
-	"encoding/json"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -14,10 +13,10 @@ import (
 	"github.com/mlx5/mlx5/test/rig"
 )
 
-// yielding has compilers give way to tests, which have deadlines.
-const yielding = "-toolexec=nice"
+// crossFlags spare the builds some work, and have compilers give way to tests, which have deadlines.
+const crossFlags = "GOFLAGS=-trimpath -gcflags=all=-dwarf=false -ldflags=-w -toolexec=nice"
 
-// TestArch runs the driver on the other processors, and builds it for the other systems.
+// TestArch runs the driver on the other processors, and checks it for the other systems.
 func TestArch(t *testing.T) {
 	rig.Need(t, "qemu-user-static")
 	// The kernel cannot start another processor's program, and a peer of ours also shows that the two can talk.
@@ -30,7 +29,7 @@ func TestArch(t *testing.T) {
 		{"386", "env"}, // Go's 386 programs crash under Debian 12's emulator
 	} {
 		t.Run(target.arch, func(t *testing.T) {
-			hcactl, env := filepath.Join(t.TempDir(), "hcactl"), []string{"GOARCH=" + target.arch, "GOGC=400", "GOFLAGS=-trimpath -gcflags=all=-dwarf=false -ldflags=-w " + yielding}
+			hcactl, env := filepath.Join(t.TempDir(), "hcactl"), []string{"GOARCH=" + target.arch, "GOGC=400", crossFlags}
 			inRoot(t, env, "go", "build", "-o", hcactl, "./cmd/hcactl")
 			t.Run("instructions", func(t *testing.T) { checkInstructions(t, target.arch, hcactl) })
 			t.Run("selftest", func(t *testing.T) {
@@ -46,8 +45,7 @@ func TestArch(t *testing.T) {
 	})
 	for _, system := range []string{"darwin", "windows"} {
 		t.Run(system, func(t *testing.T) {
-			// Nothing is run, so optimising would only take time.
-			inRoot(t, []string{"GOOS=" + system, "GOGC=400"}, "go", "build", yielding, "-gcflags=all=-N -l -dwarf=false", "./pkg/...")
+			checkTypes(t, system)
 			checkUnsupported(t, system)
 		})
 	}
@@ -63,40 +61,4 @@ func inRoot(t *testing.T, env []string, command ...string) string {
 		t.Fatalf("%s: %v\n%s", strings.Join(command, " "), err, output)
 	}
 	return string(output)
-}
-
-// checkUnsupported cannot run another system's program. So it builds, for this one, the files that the other is given.
-func checkUnsupported(t *testing.T, system string) {
-	t.Helper()
-	files := func(system string) []string {
-		const format = `{{range .GoFiles}}{{$.Dir}}/{{.}}{{"\n"}}{{end}}`
-		return strings.Split(inRoot(t, []string{"GOOS=" + system}, "go", "list", "-f", format, "./pkg/...", "./internal/..."), "\n")
-	}
-	dir, ours, theirs, replace := t.TempDir(), files("linux"), files(system), map[string]string{}
-	write := func(path string, data []byte, err error) {
-		if err == nil {
-			err = os.WriteFile(path, data, 0o644)
-		}
-		if err != nil {
-			t.Fatal(err)
-		}
-	}
-	for _, file := range ours {
-		if !slices.Contains(theirs, file) {
-			replace[file] = ""
-		}
-	}
-	for _, file := range theirs {
-		if !slices.Contains(ours, file) {
-			source, err := os.ReadFile(file)
-			replace[file] = filepath.Join(dir, strings.ReplaceAll(file, "/", "_"))
-			write(replace[file], []byte(strings.Replace(string(source), "//go:build", "//", 1)), err)
-		}
-	}
-	overlay, err := json.Marshal(map[string]any{"Replace": replace})
-	write(filepath.Join(dir, "overlay"), overlay, err)
-	output := inRoot(t, nil, "go", "run", "-overlay", filepath.Join(dir, "overlay"), "test/testdata/unsupported.go")
-	if strings.Count(output, "unsupported: true") != 2 {
-		t.Error(output)
-	}
 }

@@ -124,7 +124,7 @@ func TestDeepestQueues(t *testing.T) {
 	p, _ := pt.Open(t, emu.Config{}, port.Config{})
 	const depth = 1<<15 - 16
 	a, b := pt.Pair(t, p, qp.Config{SendDepth: depth, RecvDepth: 1 << 15})
-	for round := range 3 {
+	for round := range pt.Sized(1, 3, 3) {
 		for i := range uint64(depth) {
 			pt.Check(t, b.Recv(i, hca.Span{}))
 			pt.Check(t, a.Send(i, hca.Span{}, 0))

@@ -95,7 +95,7 @@ func TestStreamCarriesBytes(t *testing.T) {
 	n := newPair(t)
 	l := listenStream(t, n.server, buffered(8192))
 	sizes := rapid.SliceOfN(rapid.OneOf(rapid.IntRange(1, 100), rapid.IntRange(1, 20_000)), 1, 3)
-	for seed := range 12 {
+	for seed := range porttest.Sized(3, 12, 12) {
 		client, server := connectStream(t, n.client, buffered(MinBuffer<<(seed%3)), l)
 		var group sync.WaitGroup
 		for i, s := range []*Stream{client, server} {
