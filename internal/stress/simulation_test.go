@@ -343,7 +343,7 @@ func (s *simulation) finish() {
 
 func TestSimulation(t *testing.T) {
 	var total tally
-	first, count := porttest.Sized(7, 0, 0), porttest.Sized(1, 8, 1000)
+	first, count := porttest.Sized(7, 4, 0), porttest.Sized(1, 8, 1000)
 	if *onlySeed >= 0 {
 		first, count = *onlySeed, 1
 	}

@@ -56,6 +56,7 @@ type Queue struct {
 	device *hca.Device
 	object *hca.Object
 	number uint32
+	seen   func() uint32 // taken, or a little less, for any goroutine
 
 	page      *uar.Page
 	armRecord *uint32
@@ -99,7 +100,8 @@ func New(ctx context.Context, device *hca.Device, config Config) (*Queue, error)
 		Start: func(_ context.Context, o *hca.Object) error {
 			c.number = o.Number()
 			stopWatching = device.Watch(hca.Subject{Kind: hca.SubjectCQ, Number: c.number}, c.handleEvent)
-			stopCounting = device.TrackCompletions(c.counter())
+			c.seen = c.counter()
+			stopCounting = device.TrackCompletions(c.seen)
 			return nil
 		},
 		Destroy: prm.CmdOpDestroyCQ,

@@ -172,6 +172,8 @@ func (c *Queue) flush(w *inflight.Queue) error {
 // queue has left in the ring, by moving older entries up over them. Those of a shared
 // receive queue stay, and pass to that. The card must have finished with the work queue.
 func (c *Queue) Forget(w *inflight.Queue) {
+	c.mu.Lock() // against Release
+	defer c.mu.Unlock()
 	first := c.taken()
 	end := first
 	for end-first < c.entries && c.written(end) {
@@ -193,6 +195,7 @@ func (c *Queue) Forget(w *inflight.Queue) {
 		}
 	}
 	for range removed {
+		c.current().markSpent()
 		c.advance()
 	}
 }

@@ -87,20 +87,9 @@ func (c *Queue) nextRare() (done Completion, ok bool, err error) {
 	}
 	mmio.Acquire()
 	done, err = c.decode(e)
-	index := be.Swap32(e.userIndex) & c.mask
-	if c.advance(); err != nil {
-		c.flushIfReleased(c.queues.get(index))
-	}
+	c.advance()
 	runtime.KeepAlive(c)
 	return done, err == nil, err
-}
-
-// flushIfReleased follows a failure on a work queue. If that was a short message which could not
-// be delivered after Close, it has the rest flushed, so that no later message hides the gap.
-func (c *Queue) flushIfReleased(w *inflight.Queue) {
-	if w != nil && w.Receives != nil && !w.Receives.Shared && w.Receives.Released.Load() {
-		c.Forget(w)
-	}
 }
 
 func (c *Queue) ready() bool {
@@ -132,34 +121,6 @@ func (c *Queue) decode(e *entry) (Completion, error) {
 		return done, nil
 	}
 	return Completion{}, fmt.Errorf("%w: % x", ErrUnexpected, e.bytes()[32:])
-}
-
-// deliver does the card's work for a message that it left inside the entry.
-func (c *Queue) deliver(e *entry, queue *inflight.Queue, slot uint32) Syndrome {
-	var room []byte
-	switch format := be.Swap32(e.tail) & formatBits; {
-	case format == 0 || e.kind() == prm.CQERespWrImm:
-		return 0
-	case format == inFirst32:
-		room = e.bytes()[:32]
-	case format == inFirstHalf && c.step > entrySize:
-		room = c.whole(c.taken())[:entrySize]
-	}
-	length := be.Swap32(e.length)
-	if length > uint32(len(room)) {
-		return BadResponse
-	}
-	defer c.device.BeginFill(c.number).End()
-	if queue.Receives.Released.Load() {
-		return Flushed
-	}
-	switch left, gone := queue.Receives.Deliver(slot, room[:length], queue.Domain); {
-	case gone:
-		return LocalProtection
-	case left > 0:
-		return LocalLength
-	}
-	return 0
 }
 
 // blame completes the account of a failed request, and shuts its queue.

@@ -3,6 +3,8 @@ package qp_test
 import (
 	"bytes"
 	"errors"
+	"runtime"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -71,49 +73,75 @@ func TestFailedDatagramStopsReceives(t *testing.T) {
 	}
 }
 
-// A short message lies in its completion. Once Close has given its buffer back, polling must leave that alone.
+// A short message lies in its completion. Close must put it in its buffer, which polling must then leave alone.
 func TestCloseGivesBuffersBack(t *testing.T) {
-	for _, shared := range []bool{false, true} {
-		p, _ := pt.Open(t, emu.Config{}, port.Config{})
-		c, err := p.NewCQ(t.Context(), cq.Config{})
+	p, _ := pt.Open(t, emu.Config{Profile: "vf"}, port.Config{})
+	for round := range pt.Sized(24, 120, 2000) {
+		closeAmidMessages(t, p, round&1 != 0, 64<<(round>>1&1), round%3 == 0)
+	}
+}
+
+// closeAmidMessages closes a queue that has messages waiting, before polling or while another goroutine polls.
+func closeAmidMessages(t *testing.T, p *port.Port, shared bool, entrySize int, closeFirst bool) {
+	t.Helper()
+	const messages, room = 200, 100
+	c, err := p.NewCQ(t.Context(), cq.Config{EntrySize: entrySize})
+	pt.Check(t, err)
+	defer c.Close()
+	config := qp.Config{CQ: c}
+	if shared {
+		config.SRQ, err = p.NewSRQ(t.Context(), qp.SRQConfig{CQ: c})
 		pt.Check(t, err)
-		config := qp.Config{CQ: c}
-		if shared {
-			config.SRQ, err = p.NewSRQ(t.Context(), qp.SRQConfig{CQ: c})
-			pt.Check(t, err)
+	}
+	a, b := pt.RC(t, p, qp.Config{SendDepth: 3 * messages}), pt.RC(t, p, config)
+	defer a.Close()
+	pt.Connect(t, a, b)
+	var receiver interface {
+		Recv(uint64, hca.Span) error
+		RingRecv()
+		Close() error
+	} = b
+	if shared {
+		receiver = config.SRQ
+	}
+	memory, want := make([]byte, room*(messages+1)), make([]byte, room*(messages+1))
+	buffers, err := p.Register(t.Context(), memory, hca.Local)
+	pt.Check(t, err)
+	defer buffers.Close()
+	for id := range messages + 1 {
+		pt.Check(t, receiver.Recv(uint64(id), buffers.Span(room*id, room)))
+	}
+	receiver.RingRecv()
+	for id := range messages {
+		pt.Check(t, a.SendInline(0, noise(byte(id), want[room*id:][:1+id%room]), 0))
+	}
+	pt.Check(t, a.Write(1, hca.Span{}, hca.Remote{}, qp.Signalled))
+	a.Ring()
+	pt.Await(t, a.CQ(), 1)
+
+	closed := make(chan struct{})
+	go func() {
+		defer close(closed)
+		if err := receiver.Close(); err != nil || !bytes.Equal(memory, want) {
+			t.Errorf("after Close, some messages are not in their buffers: %v", err)
 		}
-		a, b := pt.RC(t, p, qp.Config{}), pt.RC(t, p, config)
-		pt.Connect(t, a, b)
-		var receiver interface {
-			Recv(uint64, hca.Span) error
-			RingRecv()
-			Close() error
-		} = b
-		want := []error{nil, cq.Flushed, cq.Flushed, cq.Flushed}
-		if shared { // which keeps no order
-			receiver, want[2] = config.SRQ, nil
+		clear(memory)
+	}()
+	if closeFirst {
+		<-closed
+	}
+	for id := range uint64(messages) {
+		if done, err := pt.Next(t, c); err != nil || done.ID != id || uint64(done.Bytes) != 1+id%room {
+			t.Errorf("in place of message %d came %+v, %v", id, done, err)
 		}
-		buffers := pt.Alloc(t, p, 400, hca.Local)
-		for id := range 4 {
-			pt.Check(t, receiver.Recv(uint64(id), buffers.Span(100*id, 100)))
+		for start := time.Now(); !closeFirst && time.Since(start) < 5*time.Microsecond; {
+			runtime.Gosched() // so that Close often comes in the middle
 		}
-		receiver.RingRecv()
-		long := make([]byte, 100)
-		pt.Check(t, errors.Join(a.SendInline(0, long, 0), a.SendInline(0, []byte("short"), 0), a.SendInline(1, long, qp.Signalled)))
-		a.Ring()
-		pt.Await(t, a.CQ(), 1)
-		pt.Check(t, receiver.Close())
-		for id := range want {
-			done, err := pt.Next(t, c)
-			if failure, ok := errors.AsType[*cq.Error](err); ok {
-				done.ID = failure.ID
-			}
-			if done.ID != uint64(id) || !errors.Is(err, want[id]) || err != nil && !errors.Is(err, hca.ErrClosed) {
-				t.Errorf("shared %v: in place of receive %d, %d ended with %v", shared, id, done.ID, err)
-			}
-		}
-		if got := buffers.Bytes()[100:200]; !bytes.Equal(got, long) {
-			t.Errorf("shared %v: after Close, polling wrote %q", shared, got[:5])
-		}
+	}
+	if _, err := pt.Next(t, c); !errors.Is(err, cq.Flushed) {
+		t.Errorf("the last receive ended with %v", err)
+	}
+	if <-closed; slices.Max(memory) != 0 {
+		t.Error("polling wrote to a buffer after Close")
 	}
 }

@@ -60,11 +60,10 @@ func (m *membership) stopped(cause error) {
 	}
 }
 
-// release is the last step of Close. From then on, polling copies no short message to a buffer of the queue's.
+// release is the last step of Close. It finishes with the buffers of the queue's own receives.
 func (m *membership) release() error {
-	if !m.flight.Borrowed {
-		m.flight.Receives.Released.Store(true)
-		m.flight.Domain.Device().AwaitFills()
+	if m.opened && !m.flight.Borrowed {
+		m.receives.Release(m.flight.Receives)
 	}
 	return nil
 }

@@ -255,8 +255,6 @@ func (q *pair) Err() error { return q.queue.Cause() }
 // Close stops the queue pair. When it returns, the card has finished with the memory
 // of every request, and the owner's polling flushes those that have not ended. A
 // flushed request may have been carried out. Close is safe twice, and from any goroutine.
-//
-// Poll for the messages that you want before closing: one that has arrived may be flushed too.
 func (q *pair) Close() error {
 	if q.ownsCQ {
 		return q.config.CQ.Close()

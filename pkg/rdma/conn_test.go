@@ -89,6 +89,25 @@ func TestConnect(t *testing.T) {
 	}
 }
 
+// A short message lies in its completion, from which the peer's leaving must not take it.
+func TestLastMessageOutlivesThePeer(t *testing.T) {
+	n := newPair(t)
+	client, server := connect(t, n.client, patient, listen(t, n.server, patient))
+	buffer, err := server.Alloc(t.Context(), 4, hca.Local)
+	check(t, err)
+	q := server.QP()
+	check(t, errors.Join(q.Recv(1, buffer.All()), client.QP().SendInline(2, []byte("last"), qp.Signalled)))
+	q.RingRecv()
+	client.QP().Ring()
+	porttest.Await(t, client.QP().CQ(), 2)
+	check(t, client.Close())
+	<-server.Context().Done()
+	check(t, q.Close()) // which waits for the connection's own call
+	if porttest.Await(t, q.CQ(), 1); string(buffer.Bytes()) != "last" {
+		t.Errorf("the buffer holds %q", buffer.Bytes())
+	}
+}
+
 func TestInfiniBand(t *testing.T) {
 	lan := emu.NewLAN()
 	from, _ := porttest.Open(t, emu.Config{Profile: "ib", LAN: lan}, port.Config{})

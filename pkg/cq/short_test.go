@@ -1,0 +1,46 @@
+package cq_test
+
+import (
+	"errors"
+	"testing"
+
+	pt "github.com/mlx5/mlx5/internal/porttest"
+	"github.com/mlx5/mlx5/pkg/cq"
+	"github.com/mlx5/mlx5/pkg/emu"
+	"github.com/mlx5/mlx5/pkg/hca"
+	"github.com/mlx5/mlx5/pkg/port"
+	"github.com/mlx5/mlx5/pkg/qp"
+)
+
+// Close copies out only the messages that wait: not one that was polled, nor one that a reset dropped.
+func TestCloseCopiesOnlyWhatWaits(t *testing.T) {
+	p, _ := pt.Open(t, emu.Config{Profile: "vf"}, port.Config{})
+	c, err := p.NewCQ(t.Context(), cq.Config{})
+	pt.Check(t, err)
+	c.LoseSightOfOwner()
+	a, b := pt.RC(t, p, qp.Config{}), pt.RC(t, p, qp.Config{CQ: c})
+	buffers := pt.Alloc(t, p, 3, hca.Local)
+	send := func(offset int, message byte) {
+		t.Helper()
+		pt.Check(t, errors.Join(b.Recv(1, buffers.Span(offset, 1)), a.SendInline(1, []byte{message}, qp.Signalled)))
+		b.RingRecv()
+		a.Ring()
+		pt.Await(t, a.CQ(), 1)
+	}
+	pt.Connect(t, a, b)
+	for range 3 {
+		send(2, 'd')
+	}
+	for _, q := range []*qp.RC{a, b} {
+		_, err := q.Reset(t.Context())
+		pt.Check(t, err)
+	}
+	pt.Connect(t, a, b)
+	send(0, 'p')
+	pt.Await(t, c, 1)
+	send(1, 'w')
+	copy(buffers.Bytes(), "...")
+	if pt.Check(t, b.Close()); string(buffers.Bytes()) != ".w." {
+		t.Errorf("the buffers hold %q", buffers.Bytes())
+	}
+}
