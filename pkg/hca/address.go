@@ -75,7 +75,7 @@ func (d *Device) SetMAC(ctx context.Context, mac MAC) error {
 }
 
 // enterL2Table leads an address to a PF that manages the card's switch, and so fills its table
-// itself. Like Linux (mlx5/core/lib/mpfs.c), it never writes over an entry. We use only the first.
+// itself. Like Linux (mlx5/core/lib/mpfs.c), it deletes an entry before setting it again. We use only the first.
 func (d *Device) enterL2Table(ctx context.Context, mac MAC) error {
 	if !prm.CmdHCACap.EswitchManager.Bool(d.caps.general) || !prm.CmdHCACap.LogMaxL2Table.Bool(d.caps.general) {
 		return nil

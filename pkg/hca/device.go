@@ -65,13 +65,13 @@ type Device struct {
 	counters   counterRegister
 	features   featureMasks
 
-	life     context.Context // ends, with the cause, once the card does no more DMA
-	end      context.CancelCauseFunc
-	opened   atomic.Bool
-	failOnce sync.Once
-	failing  sync.RWMutex // keeps commands from a function that is being reset
-	workers  sync.WaitGroup
-	close    func() error
+	life        context.Context // ends, with the cause, once the card does no more DMA
+	end         context.CancelCauseFunc
+	logsFailure atomic.Bool // unless the caller of Open or Abort has the cause
+	failOnce    sync.Once
+	failing     sync.RWMutex // keeps commands from a function that is being reset
+	workers     sync.WaitGroup
+	close       func() error
 }
 
 // Open brings the card up. It takes over function, and closes it on failure.
@@ -94,7 +94,7 @@ func Open(ctx context.Context, function vfio.Device, config Config) (*Device, er
 		d.fail(err)
 		return nil, errors.Join(fmt.Errorf("bringing up %s: %w", function.Info().Name, err), d.Close())
 	}
-	d.opened.Store(true)
+	d.logsFailure.Store(true)
 	return d, nil
 }
 
@@ -104,7 +104,10 @@ func (d *Device) Close() error { return d.close() }
 
 // Abort fails the card with a cause: it resets the function and waits for no firmware
 // command. Nor does Close afterwards, which must still be called.
-func (d *Device) Abort(cause error) { d.fail(cmp.Or(cause, context.Canceled)) }
+func (d *Device) Abort(cause error) {
+	d.logsFailure.Store(false)
+	d.fail(cmp.Or(cause, context.Canceled))
+}
 
 // Done returns a channel that is closed when the card has failed or been closed.
 func (d *Device) Done() <-chan struct{} { return d.life.Done() }
@@ -132,7 +135,7 @@ func (d *Device) Usage() Usage {
 func (d *Device) fail(cause error) {
 	d.failOnce.Do(func() {
 		d.health.quiet.Store(true) // keep the report from before the reset
-		if d.opened.Load() {       // otherwise Open returns the cause
+		if d.logsFailure.Load() {
 			d.log.Error("the card has failed", "device", d.info.Name, "cause", cause)
 		}
 		// Either step ends DMA, and both fail only if the card is gone, which ends it too.
