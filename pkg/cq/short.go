@@ -41,6 +41,7 @@ func (c *Queue) deliver(e *entry, queue *inflight.Queue, slot uint32) (syndrome 
 	c.mu.Lock() // which Release holds until it has finished
 	defer c.mu.Unlock()
 	if be.Swap32(e.tail)&formatBits != spent {
+		e.markSpent() // or it could go to the next work queue with this index
 		return LocalProtection
 	}
 	return 0

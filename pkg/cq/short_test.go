@@ -20,13 +20,7 @@ func TestCloseCopiesOnlyWhatWaits(t *testing.T) {
 	c.LoseSightOfOwner()
 	a, b := pt.RC(t, p, qp.Config{}), pt.RC(t, p, qp.Config{CQ: c})
 	buffers := pt.Alloc(t, p, 3, hca.Local)
-	send := func(offset int, message byte) {
-		t.Helper()
-		pt.Check(t, errors.Join(b.Recv(1, buffers.Span(offset, 1)), a.SendInline(1, []byte{message}, qp.Signalled)))
-		b.RingRecv()
-		a.Ring()
-		pt.Await(t, a.CQ(), 1)
-	}
+	send := func(offset int, message byte) { sendShort(t, a, b, buffers.Span(offset, 1), message) }
 	pt.Connect(t, a, b)
 	for range 3 {
 		send(2, 'd')
@@ -42,5 +36,35 @@ func TestCloseCopiesOnlyWhatWaits(t *testing.T) {
 	copy(buffers.Bytes(), "...")
 	if pt.Check(t, b.Close()); string(buffers.Bytes()) != ".w." {
 		t.Errorf("the buffers hold %q", buffers.Bytes())
+	}
+}
+
+// sendShort leaves a message of one byte in an entry of b's.
+func sendShort(t *testing.T, a, b *qp.RC, into hca.Span, message byte) {
+	t.Helper()
+	pt.Check(t, errors.Join(b.Recv(1, into), a.SendInline(1, []byte{message}, qp.Signalled)))
+	b.RingRecv()
+	a.Ring()
+	pt.Await(t, a.CQ(), 1)
+}
+
+// A message that could not be copied out must not go to the next queue pair that gets its index.
+func TestCloseSkipsAnEarlierQueuesMessage(t *testing.T) {
+	p, _ := pt.Open(t, emu.Config{Profile: "vf"}, port.Config{})
+	c, err := p.NewCQ(t.Context(), cq.Config{})
+	pt.Check(t, err)
+	c.LoseSightOfOwner()
+	a, b := pt.RC(t, p, qp.Config{}), pt.RC(t, p, qp.Config{CQ: c})
+	pt.Connect(t, a, b)
+	gone, buffer := pt.Alloc(t, p, 1, hca.Local), pt.Alloc(t, p, 1, hca.Local)
+	sendShort(t, a, b, gone.All(), 'x')
+	pt.Check(t, errors.Join(gone.Close(), b.Close()))
+	if _, err := pt.Next(t, c); !errors.Is(err, cq.LocalProtection) {
+		t.Errorf("the receive ended with %v", err)
+	}
+	_, _, err = c.Next() // which frees the index
+	next := pt.RC(t, p, qp.Config{CQ: c})
+	if pt.Check(t, errors.Join(err, next.Recv(2, buffer.All()), next.Close())); buffer.Bytes()[0] != 0 {
+		t.Errorf("the buffer holds %q", buffer.Bytes())
 	}
 }
