@@ -68,3 +68,23 @@ func TestCloseSkipsAnEarlierQueuesMessage(t *testing.T) {
 		t.Errorf("the buffer holds %q", buffer.Bytes())
 	}
 }
+
+// Closing a domain or a port closes both the queue pair and the region that its message is for.
+func TestClosingEverythingKeepsMessages(t *testing.T) {
+	for _, whole := range []string{"domain", "port"} {
+		p, _ := pt.Open(t, emu.Config{Profile: "vf"}, port.Config{})
+		a, b := pt.Pair(t, p, qp.Config{})
+		memory := make([]byte, 1)
+		buffer, err := p.Register(t.Context(), memory, hca.Local)
+		pt.Check(t, err)
+		sendShort(t, a, b, buffer.All(), 'x')
+		if whole == "domain" {
+			pt.Check(t, b.Domain().Close())
+		} else {
+			pt.Check(t, p.Close())
+		}
+		if _, err := pt.Next(t, b.CQ()); err != nil || memory[0] != 'x' {
+			t.Errorf("after closing the %s, the buffer holds %q: %v", whole, memory, err)
+		}
+	}
+}

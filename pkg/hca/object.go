@@ -37,7 +37,8 @@ type ObjectSpec struct {
 	// Release, if set, runs last in Close.
 	Release func() error
 
-	core bool // the driver's own, which outlives the application's
+	core   bool // the driver's own, which outlives the application's
+	memory bool // a region, which outlives the queues that are closed along with it
 }
 
 // Object is the life of something that firmware holds. It settles the order of
@@ -165,11 +166,17 @@ func (o *Object) stopped(cause error) {
 }
 
 // closeAll closes objects side by side, and returns the first error. Those that use others still go first.
-func closeAll(objects []*Object) error {
-	var group errgroup.Group
-	group.SetLimit(maxSlots)
-	for _, o := range objects {
-		group.Go(o.Close)
+// Regions go last, since closing a queue copies short messages to them.
+func closeAll(objects []*Object) (err error) {
+	for _, memory := range []bool{false, true} {
+		var group errgroup.Group
+		group.SetLimit(maxSlots)
+		for _, o := range objects {
+			if o.spec.memory == memory {
+				group.Go(o.Close)
+			}
+		}
+		err = cmp.Or(err, group.Wait())
 	}
-	return group.Wait()
+	return err
 }

@@ -90,8 +90,9 @@ func (p *Domain) newRegion(ctx context.Context, size int, access Access, acquire
 	d, r := p.device, &Region{domain: p}
 	var memory mapping
 	object, err := d.Create(ctx, ObjectSpec{
-		Kind: "region",
-		Uses: []*Object{p.object},
+		Kind:   "region",
+		Uses:   []*Object{p.object},
+		memory: true,
 		Prepare: func([]*Buffer) (_ []byte, err error) {
 			if memory, err = acquire(); err != nil {
 				return nil, err
