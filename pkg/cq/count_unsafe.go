@@ -1,6 +1,10 @@
 package cq
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"github.com/mlx5/mlx5/internal/mmio"
+)
 
 // counter returns taken for any goroutine. It must be called before the owner starts.
 func (r *reader) counter() func() uint32 {
@@ -13,9 +17,20 @@ func (r *reader) counter() func() uint32 {
 //
 //go:norace
 func (r *reader) takenSeen(first uintptr) uint32 {
-	counted := r.counted
-	if more := (uint32((r.next-first)/r.step) - counted) % r.entries; more <= r.stride {
+	counted := r.countedFirst()
+	if more := (uint32((r.next-first)/r.step) - counted) % r.entries; more < r.stride {
 		return counted + more
 	}
+	return counted
+}
+
+// countedFirst keeps the compiler and the processor from reading next before counted.
+// An old place in the ring, added to a newer count, could lie ahead of the owner.
+//
+//go:norace
+//go:noinline
+func (r *reader) countedFirst() uint32 {
+	counted := r.counted
+	mmio.Acquire()
 	return counted
 }

@@ -2,6 +2,8 @@ package cq_test
 
 import (
 	"errors"
+	"runtime"
+	"sync/atomic"
 	"testing"
 
 	pt "github.com/mlx5/mlx5/internal/porttest"
@@ -86,5 +88,31 @@ func TestClosingEverythingKeepsMessages(t *testing.T) {
 		if _, err := pt.Next(t, b.CQ()); err != nil || memory[0] != 'x' {
 			t.Errorf("after closing the %s, the buffer holds %q: %v", whole, memory, err)
 		}
+	}
+}
+
+// Release would miss messages if it began ahead of the owner. On one processor, the owner moves wherever the other is preempted.
+func TestSeenIsNeverAhead(t *testing.T) {
+	p, _ := pt.Open(t, emu.Config{Profile: "vf"}, port.Config{})
+	c, err := p.NewCQ(t.Context(), cq.Config{Capacity: 1}) // two strides of 64
+	pt.Check(t, err)
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	var taken atomic.Uint32
+	var finished atomic.Bool
+	go func() {
+		defer finished.Store(true)
+		for range pt.Sized(20, 60, 1000) {
+			taken.Add(127) // to the entry before its last place in the ring
+			c.Skip(127)
+			runtime.Gosched()
+		}
+	}()
+	var ahead int32
+	for !finished.Load() {
+		seen := c.Seen()
+		ahead = max(ahead, int32(seen-taken.Load()))
+	}
+	if ahead > 0 {
+		t.Errorf("it was %d entries ahead", ahead)
 	}
 }
