@@ -1,8 +1,6 @@
 package inflight
 
 import (
-	"sync/atomic"
-
 	"github.com/mlx5/mlx5/internal/be"
 	"github.com/mlx5/mlx5/pkg/hca"
 )
@@ -19,9 +17,6 @@ type Receives struct {
 	Shared       bool
 	order        []uint16 // of a shared queue: the slot for the request with each count, modulo their number
 	Tail         uint32   // the last in order
-
-	// Released is set by Close, after which the buffers are the application's again.
-	Released atomic.Bool
 
 	abandoned []uint32    // slots of a stopped shared queue that are yet to be reported
 	recent    *hca.Region // the last that Deliver copied to
@@ -126,7 +121,7 @@ func (r *Receives) Deliver(index uint32, message []byte, domain *hca.Domain) (le
 		if buffer == nil {
 			return len(message), true
 		}
-		message = message[copy(buffer, message):]
+		message = message[copyAsCard(buffer, message):]
 	}
 	return len(message), false
 }

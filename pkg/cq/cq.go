@@ -56,7 +56,10 @@ type Queue struct {
 	device *hca.Device
 	object *hca.Object
 	number uint32
-	seen   func() uint32 // taken, or a little less, for any goroutine
+
+	seen     func() uint32 // taken, or a little less, for any goroutine
+	settling atomic.Bool
+	settled  uint32 // no message waits in the entries before this count; guarded by mu
 
 	page      *uar.Page
 	armRecord *uint32

@@ -1,6 +1,6 @@
 package cq
 
-// LoseSightOfOwner has Release look from the start of the ring, as it may while the owner polls.
+// LoseSightOfOwner has Settle look from the start of the ring, as it may while the owner polls.
 func (c *Queue) LoseSightOfOwner() { c.seen = func() uint32 { return 0 } }
 
 // Skip takes entries that the card has not written.
@@ -10,5 +10,5 @@ func (c *Queue) Skip(entries int) {
 	}
 }
 
-// Seen is where Release would start to look.
+// Seen is where Settle would start to look.
 func (c *Queue) Seen() uint32 { return c.seen() }

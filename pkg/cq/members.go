@@ -172,7 +172,7 @@ func (c *Queue) flush(w *inflight.Queue) error {
 // queue has left in the ring, by moving older entries up over them. Those of a shared
 // receive queue stay, and pass to that. The card must have finished with the work queue.
 func (c *Queue) Forget(w *inflight.Queue) {
-	c.mu.Lock() // against Release
+	c.mu.Lock() // against Settle
 	defer c.mu.Unlock()
 	first := c.taken()
 	end := first
@@ -195,7 +195,7 @@ func (c *Queue) Forget(w *inflight.Queue) {
 		}
 	}
 	for range removed {
-		c.current().markSpent()
+		c.current().markSpent(Flushed)
 		c.advance()
 	}
 }

@@ -23,6 +23,7 @@ type reader struct {
 	counted         uint32 // entries taken before this stride
 	entries, stride uint32
 	ring, record    *hca.Buffer
+	halfWrapped     atomic.Bool // set every 2^31 entries, after which an older count could pass for a recent one
 }
 
 func (r *reader) init(ring, record *hca.Buffer, step, stride int) {
@@ -62,7 +63,9 @@ func (r *reader) advance() {
 }
 
 func (r *reader) endStride() {
-	r.counted += r.stride
+	if r.counted += r.stride; r.counted<<1 == 0 {
+		r.halfWrapped.Store(true)
+	}
 	uar.Publish(mmio.Word32(r.record.Bytes(), 0), r.counted&0xffffff)
 	r.beginStride()
 }

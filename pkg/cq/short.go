@@ -10,14 +10,19 @@ import (
 )
 
 // The card leaves a short message inside its entry, for us to copy to the receive's buffer.
-// Polling does that, until closing the work queue takes over: after Close the buffer is the
+// Polling does that, unless closing a work queue comes first: after Close the buffer is the
 // application's again, and yet the message must not be lost. Whoever has dealt with an entry
-// marks it, so that a Close which looks behind the owner's place copies nothing twice.
+// marks it, so that nothing is copied twice.
 
-// spent is a format that no card writes.
+// spent is a format that no card writes. Such an entry has the copy's outcome where a failure has its syndrome.
 const spent = inFirst32 | inFirstHalf
 
-func (e *entry) markSpent() { e.tail |= be.Byte(3, spent) }
+func (e *entry) markSpent(outcome Syndrome) {
+	e.syndromes[3] = uint8(outcome)
+	e.tail |= be.Byte(3, spent)
+}
+
+func isSpent(tail uint32) bool { return be.Swap32(tail)&formatBits == spent }
 
 // holdsMessage reports whether an entry with a tail is of a send that the card has not put in a buffer.
 func holdsMessage(tail uint32) bool {
@@ -26,25 +31,22 @@ func holdsMessage(tail uint32) bool {
 }
 
 // deliver sees to it that any message inside the current entry is in the buffers of a slot.
-func (c *Queue) deliver(e *entry, queue *inflight.Queue, slot uint32) (syndrome Syndrome) {
+func (c *Queue) deliver(e *entry, queue *inflight.Queue, slot uint32) Syndrome {
 	if !holdsMessage(e.tail) {
 		return 0
 	}
 	fill := c.device.BeginFill(c.number)
-	if !queue.Receives.Released.Load() {
-		syndrome = c.copyOut(c.taken(), queue, slot)
-		e.markSpent()
+	if c.settling.Load() {
 		fill.End()
-		return syndrome
+		c.mu.Lock() // which Settle holds until it has finished
+		defer c.mu.Unlock()
+		fill = c.device.BeginFill(c.number)
 	}
-	fill.End()
-	c.mu.Lock() // which Release holds until it has finished
-	defer c.mu.Unlock()
-	if be.Swap32(e.tail)&formatBits != spent {
-		e.markSpent() // or it could go to the next work queue with this index
-		return LocalProtection
+	defer fill.End()
+	if !isSpent(e.tail) {
+		e.markSpent(c.copyOut(c.taken(), queue, slot))
 	}
-	return 0
+	return Syndrome(e.syndromes[3])
 }
 
 // copyOut does the card's work for the entry after count others. It must be called during a fill.
@@ -70,33 +72,41 @@ func (c *Queue) copyOut(count uint32, queue *inflight.Queue, slot uint32) Syndro
 	return 0
 }
 
-// Release is for package qp, and any goroutine. It copies out the messages that wait for some
-// receives, which the card must have finished with. Polling touches their buffers no more.
-func (c *Queue) Release(r *inflight.Receives) {
+// Settle is for package qp, and any goroutine. It copies out every message that waits in the ring,
+// of whichever work queue, so that closing many of them looks at each entry only once.
+func (c *Queue) Settle() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	r.Released.Store(true)
+	c.settling.Store(true)
+	defer c.settling.Store(false)
 	c.device.AwaitFills()
-	// The owner polls on meanwhile, but stops at the first of those messages.
-	for count, left := c.seen(), c.entries; left > 0; count, left = count+1, left-1 {
+
+	// The owner polls on meanwhile, but stops at the first message.
+	count := c.seen()
+	if stale := c.halfWrapped.Swap(false); !stale && c.settled-count <= c.entries {
+		count = c.settled
+	}
+	for left := c.entries; left > 0; {
 		e := c.at(count)
-		tail := atomic.LoadUint32(&e.tail)
-		if (tail^c.ownerAt(count))&be.Byte(3, ownerBit) != 0 {
-			now := c.seen()
-			if int32(now-count) <= 0 {
-				return
+		if tail := atomic.LoadUint32(&e.tail); (tail^c.ownerAt(count))&be.Byte(3, ownerBit) == 0 {
+			if holdsMessage(tail) && !isSpent(tail) {
+				c.settleOne(e, count)
 			}
-			count, left = now-1, c.entries+1 // the owner has passed us, and the card may have come round
-			continue
+			count, left = count+1, left-1
+		} else if now := c.seen(); int32(now-count) > 0 { // the owner has passed us, and the card may have come round
+			count, left = now, c.entries
+		} else {
+			break
 		}
-		mmio.Acquire()
-		if index := be.Swap32(e.userIndex) & c.mask; holdsMessage(tail) && c.receives.get(index) == r {
-			// The counter names the slot also in a queue that is not shared, as UCX's ud_mlx5.c asserts.
-			fill := c.device.BeginFill(c.number)
-			if be.Swap32(tail)&formatBits != spent && c.copyOut(count, c.queues.get(index), e.counter()) == 0 {
-				e.markSpent()
-			}
-			fill.End()
-		}
+	}
+	c.settled = count
+}
+
+func (c *Queue) settleOne(e *entry, count uint32) {
+	mmio.Acquire()
+	if index := be.Swap32(e.userIndex) & c.mask; c.receives.get(index) != nil {
+		defer c.device.BeginFill(c.number).End()
+		// The counter names the slot also in a queue that is not shared, as UCX's ud_mlx5.c asserts.
+		e.markSpent(c.copyOut(count, c.queues.get(index), e.counter()))
 	}
 }

@@ -2,7 +2,10 @@ package cq_test
 
 import (
 	"errors"
+	"fmt"
 	"runtime"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -91,7 +94,7 @@ func TestClosingEverythingKeepsMessages(t *testing.T) {
 	}
 }
 
-// Release would miss messages if it began ahead of the owner. On one processor, the owner moves wherever the other is preempted.
+// Settle would miss messages if it began ahead of the owner. On one processor, the owner moves wherever the other is preempted.
 func TestSeenIsNeverAhead(t *testing.T) {
 	p, _ := pt.Open(t, emu.Config{Profile: "vf"}, port.Config{})
 	c, err := p.NewCQ(t.Context(), cq.Config{Capacity: 1}) // two strides of 64
@@ -114,5 +117,73 @@ func TestSeenIsNeverAhead(t *testing.T) {
 	}
 	if ahead > 0 {
 		t.Errorf("it was %d entries ahead", ahead)
+	}
+}
+
+// Closing one queue pair copies out its neighbours' messages too. Their owner must not notice, nor the race detector.
+func TestCloseLeavesNeighboursRight(t *testing.T) {
+	p, _ := pt.Open(t, emu.Config{Profile: "vf"}, port.Config{})
+	c, err := p.NewCQ(t.Context(), cq.Config{Capacity: 63}) // a ring of 128, which wraps often
+	pt.Check(t, err)
+	const batch = 8
+	small := qp.Config{CQ: c, SendDepth: 16, RecvDepth: batch}
+	a, b := pt.RC(t, p, qp.Config{}), pt.RC(t, p, small)
+	pt.Connect(t, a, b)
+	memory := make([]byte, batch)
+	buffers, err := p.Register(t.Context(), memory, hca.Local)
+	pt.Check(t, err)
+	var finished atomic.Bool
+	var closer sync.WaitGroup
+	defer closer.Wait()
+	defer finished.Store(true)
+	closer.Go(func() {
+		for ; !finished.Load(); runtime.Gosched() {
+			c.Settle()
+		}
+	})
+	for round := range pt.Sized(50, 500, 100_000) {
+		message := []byte{byte(round) | 1}
+		for i := range batch {
+			pt.Check(t, errors.Join(b.Recv(uint64(i), buffers.Span(i, 1)), a.SendInline(0, message, 0)))
+		}
+		pt.Check(t, a.Write(1, hca.Span{}, hca.Remote{}, qp.Signalled))
+		b.RingRecv()
+		a.Ring()
+		for i := range batch {
+			if pt.Await(t, c, uint64(i)); memory[i] != message[0] {
+				t.Fatalf("round %d: message %d is %d", round, i, memory[i])
+			}
+			memory[i] = 0
+		}
+		if pt.Await(t, a.CQ(), 1); slices.Max(memory) != 0 {
+			t.Fatalf("round %d: a message was copied again: %v", round, memory)
+		}
+	}
+}
+
+// BenchmarkCloseAmidMessages closes a completion queue whose queue pairs have 63 messages waiting each.
+func BenchmarkCloseAmidMessages(b *testing.B) {
+	for _, count := range []int{250, 2000} {
+		b.Run(fmt.Sprint(count), func(b *testing.B) {
+			p, card := pt.Open(b, emu.Config{Profile: "vf", Manual: true}, port.Config{})
+			buffer := pt.Alloc(b, p, 1, hca.Local)
+			for b.Loop() {
+				b.StopTimer()
+				c, err := p.NewCQ(b.Context(), cq.Config{Capacity: 200 * count, Queues: count})
+				pt.Check(b, err)
+				for range count {
+					q := pt.RC(b, p, qp.Config{CQ: c, SendDepth: 112, RecvDepth: 64})
+					pt.Check(b, q.Connect(b.Context(), q.Endpoint()))
+					for range 63 {
+						pt.Check(b, errors.Join(q.Recv(0, buffer.All()), q.SendInline(0, []byte{1}, 0)))
+					}
+					q.RingRecv()
+					q.Ring()
+					card.Step()
+				}
+				b.StartTimer()
+				pt.Check(b, c.Close())
+			}
+		})
 	}
 }

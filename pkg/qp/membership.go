@@ -63,7 +63,7 @@ func (m *membership) stopped(cause error) {
 // release is the last step of Close. It finishes with the buffers of the queue's own receives.
 func (m *membership) release() error {
 	if m.opened && !m.flight.Borrowed {
-		m.receives.Release(m.flight.Receives)
+		m.receives.Settle()
 	}
 	return nil
 }
