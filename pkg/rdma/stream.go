@@ -163,20 +163,21 @@ func (s *Stream) advance() bool {
 	if !s.poll() {
 		return false
 	}
-	if cause := s.err; cause != nil {
-		session := s.conn.session
-		session.locked(func() { session.leave(cause) })
-	}
 	s.send()
 	s.wake()
 	return true
 }
 
 // send posts what it can, and leaves the rest to a goroutine, since the program may not call again.
+// For the same reason it tells the peer at once when nothing more can be sent.
 func (s *Stream) send() {
 	if s.hasWork() && !s.post() && !s.flushing {
 		s.flushing = true
 		go s.flusher()
+	}
+	if cause := s.sendErr; cause != nil {
+		session := s.conn.session
+		session.locked(func() { session.leave(cause) })
 	}
 }
 

@@ -277,6 +277,21 @@ func TestStreamChecksItsPeer(t *testing.T) {
 	}
 }
 
+// A post can be refused before polling shows why, and the program may then call no more.
+func TestFailedWriteTellsThePeer(t *testing.T) {
+	n := newPair(t)
+	client, server := connectStream(t, n.client, buffered(MinBuffer), listenStream(t, n.server, buffered(MinBuffer)))
+	_, err := client.conn.queue.Reset(t.Context()) // which leaves it refusing posts, with nothing to poll
+	check(t, err)
+	if _, err := client.Write([]byte{1}); err == nil || client.Context().Err() == nil {
+		t.Fatalf("the write ended with %v, and the connection with %v", err, client.Context().Err())
+	}
+	check(t, server.SetReadDeadline(time.Now().Add(porttest.Patience)))
+	if _, err := server.Read(make([]byte, 1)); !errors.Is(err, ErrDisconnected) {
+		t.Errorf("the peer's read ended with %v", err)
+	}
+}
+
 // Whatever a peer claims, no count leaves its bounds.
 func FuzzFlow(f *testing.F) {
 	f.Add([]byte{0, 16, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0})
