@@ -3,7 +3,7 @@
 // A completion queue and the work queues that report to it have one owner: one
 // goroutine at a time posts to them and polls it. That takes no lock, allocates
 // nothing, makes no system call and reads no device register. Close is safe from
-// any goroutine.
+// any goroutine. Only while a work queue closes can polling wait, for it to copy out short messages.
 package cq
 
 import (

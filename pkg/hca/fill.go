@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/cpu"
 )
 
-// Fill is for those who build queues. It is a time during which polling writes to a receive's buffer
-// in the card's place. Closing a region or a queue first marks that as closed, and then outwaits it.
+// Fill is for those who build queues. It is a time during which the driver writes to a receive's buffer
+// in the card's place. Closing a region or a work queue first keeps new ones from its memory, and then outwaits it.
 type Fill struct {
 	count atomic.Int32
 	_     cpu.CacheLinePad
